@@ -1,0 +1,55 @@
+"""What every source of data becomes: a Split of Examples."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Bool, Float32, Int32, UInt8
+
+from yolo_jax.data.images import decode_image
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something harmless that a reader mended or left out."""
+
+    kind: str  # the same words for every problem of one sort, so that they can be counted
+    place: str  # the file, and the line or the object in it
+
+
+@dataclass(frozen=True)
+class Annotation:
+    """One image's labels, known without decoding it. Boxes lie inside the image and have an area."""
+
+    name: str  # the image's path, or its name in a TFDS dataset
+    boxes: Float32[np.ndarray, "n 4"]  # (x1, y1, x2, y2) as fractions of the image's width and height
+    labels: Int32[np.ndarray, "n"]  # positions in Split.classes
+    crowd: Bool[np.ndarray, "n"]
+    difficult: Bool[np.ndarray, "n"]
+    areas: Float32[np.ndarray, "n"]  # in square pixels where the dataset states them, otherwise NaN
+    size: tuple[int, int] | None = None  # the (height, width) that the labels were made on, where they state it
+    image_id: int | str | None = None  # the dataset's own id, where it has one
+
+
+@dataclass(frozen=True)
+class Example:
+    image: UInt8[np.ndarray, "height width 3"]  # RGB, turned the way that the labels see it
+    annotation: Annotation
+
+
+@dataclass(frozen=True)
+class Split:
+    """A random-access sequence of Examples. `annotations` is the label index, which all hosts share."""
+
+    origin: str  # for messages: the dataset and the split
+    classes: tuple[str, ...]
+    annotations: Sequence[Annotation]
+    read_image: Callable[[int], bytes]  # the encoded image; safe to call from many threads
+    problems: Sequence[Problem] = ()
+
+    def __len__(self) -> int:
+        return len(self.annotations)
+
+    def __getitem__(self, index: int) -> Example:
+        annotation = self.annotations[index]
+        return Example(decode_image(self.read_image(index), annotation.name, annotation.size), annotation)
