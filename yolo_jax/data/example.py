@@ -46,6 +46,7 @@ class Split:
     annotations: Sequence[Annotation]
     read_image: Callable[[int], bytes]  # the encoded image; safe to call from many threads
     problems: Sequence[Problem] = ()
+    labels_at: str = ""  # for messages: where the labels were looked for
 
     def __len__(self) -> int:
         return len(self.annotations)

@@ -1,8 +1,11 @@
 """Encoded images to pixels."""
 
+import io
+
 import cv2
 import numpy as np
 from jaxtyping import UInt8
+from PIL import ExifTags, Image
 
 from yolo_jax.errors import UserError
 
@@ -18,5 +21,20 @@ def decode_image(
     if image is not None and image.shape[:2] != labelled_size == image.shape[1::-1]:
         image = cv2.imdecode(buffer, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION)
     if image is None:
-        raise UserError(f"{name}: not a readable image. Replace or remove the file.")
+        raise _unreadable(name)
     return image
+
+
+def upright_size(encoded: bytes, name: str) -> tuple[int, int]:
+    """The (height, width) that `decode_image` would give, from the header alone."""
+    try:
+        image = Image.open(io.BytesIO(encoded))
+        # Pillow has already turned a TIFF's size.
+        on_its_side = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    except (OSError, Image.DecompressionBombError) as error:
+        raise _unreadable(name) from error
+    return (image.width, image.height) if on_its_side else (image.height, image.width)
+
+
+def _unreadable(name: str) -> UserError:
+    return UserError(f"{name}: not a readable image. Replace or remove the file.")

@@ -1,0 +1,101 @@
+"""Writes splits as a TFDS dataset."""
+
+import json
+import re
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from yolo_jax.data.example import Split
+from yolo_jax.errors import UserError
+
+_EXAMPLES_PER_SHARD = 4096
+
+
+def write_tfds(splits: Mapping[str, Split], out: epath.PathLike) -> None:
+    """Makes the new folder `out`: an ArrayRecord dataset of the same bytes and labels, in the same order."""
+    out = epath.Path(out).expanduser().resolve()
+    _check(splits, out)
+    draft = out.parent / f".{out.name}.{uuid.uuid4().hex}"  # so that `out` is whole or absent
+    try:
+        draft.mkdir(parents=True)
+        try:
+            _write(splits, draft)
+            draft.rename(out)
+        finally:
+            draft.rmtree(missing_ok=True)
+    except OSError as error:
+        raise UserError(f"{out}: can't be written ({error}). Choose another folder.") from error
+
+
+def _check(splits: Mapping[str, Split], out: epath.Path) -> None:
+    if "://" in str(out):
+        raise UserError(f"{out}: ArrayRecord can't write to a bucket. Write to a local folder, and copy it there.")
+    if out.exists():
+        raise UserError(f"{out} already exists, and is never overwritten. Choose a new folder, or remove this one.")
+    if len({split.classes for split in splits.values()}) != 1:
+        raise ValueError("Give at least one split, and the same classes in all.")
+    for name, split in splits.items():
+        if not re.fullmatch(r"[\w-]+", name) or name == "all":
+            raise UserError(f"{split.origin}: TFDS does not allow a split to be called '{name}'. Rename it.")
+        # TFDS keeps the names as the lines of a file, stripped, and without the blank ones.
+        seen = {""}
+        for class_name in split.classes:
+            if class_name in seen or class_name != class_name.strip() or "\n" in class_name:
+                raise UserError(
+                    f"{split.origin}: TFDS can't keep the repeated or blank class {class_name!r}. Rename it."
+                )
+            seen.add(class_name)
+
+
+def _write(splits: Mapping[str, Split], folder: epath.Path) -> None:
+    import tensorflow_datasets as tfds  # a second, which only writing should pay
+
+    integer_ids = all(isinstance(a.image_id, int | np.integer) for s in splits.values() for a in s.annotations)
+    objects = {
+        "bbox": tfds.features.BBoxFeature(),
+        "label": tfds.features.ClassLabel(names=next(iter(splits.values())).classes),
+        "is_crowd": np.bool_,
+        "is_difficult": np.bool_,
+        "area": np.float32,
+    }
+    features = {
+        "image": tfds.features.Image(),
+        "image/filename": tfds.features.Text(),
+        "image/height": np.int64,  # 0 where the labels state no size
+        "image/width": np.int64,
+        **({"image/id": np.int64} if integer_ids else {"image/id_json": tfds.features.Text()}),
+        "objects": tfds.features.Sequence(objects),
+    }
+    # The name is not the folder's, because readers treat some names, such as kitti, in their own way.
+    identity = tfds.core.DatasetIdentity("detection", tfds.core.Version("1.0.0"), str(folder), module_name=__name__)
+    info = tfds.core.DatasetInfo(builder=identity, features=tfds.features.FeaturesDict(features))
+    writer = tfds.core.SequentialWriter(info, _EXAMPLES_PER_SHARD, file_format="array_record")  # it doesn't shuffle
+    writer.initialize_splits(list(splits))
+    try:
+        for name, split in splits.items():
+            writer.add_examples({name: (_record(split, i, integer_ids) for i in range(len(split)))})
+    finally:
+        writer.close_all()
+
+
+def _record(split: Split, index: int, integer_ids: bool) -> dict[str, Any]:
+    annotation = split.annotations[index]
+    height, width = annotation.size or (0, 0)
+    return {
+        "image": split.read_image(index),
+        "image/filename": annotation.name,
+        "image/height": height,
+        "image/width": width,
+        **({"image/id": annotation.image_id} if integer_ids else {"image/id_json": json.dumps(annotation.image_id)}),
+        "objects": {
+            "bbox": annotation.boxes[:, [1, 0, 3, 2]],
+            "label": annotation.labels,
+            "is_crowd": annotation.crowd,
+            "is_difficult": annotation.difficult,
+            "area": annotation.areas,
+        },
+    }

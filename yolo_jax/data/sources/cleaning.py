@@ -1,0 +1,69 @@
+"""The one place where boxes of every format are checked and mended."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from yolo_jax.data.example import Annotation, Problem
+from yolo_jax.errors import UserError
+
+NO_LABEL_FILE = "image with no label file, used as background"
+_ROUNDING = 1e-4  # a box may pass the edge by this much only because its numbers were rounded
+_SMALLEST_SIDE = 1e-6  # float32 still tells the two edges apart
+
+
+class WrittenBox(NamedTuple):
+    """A box as its file gives it."""
+
+    place: str
+    corners: Sequence[float]  # (x1, y1, x2, y2)
+    label: int
+    crowd: bool = False
+    difficult: bool = False
+    area: float = math.nan
+
+
+def clean_annotation(
+    name: str,
+    boxes: Iterable[WrittenBox],
+    problems: list[Problem],
+    *,
+    extent: tuple[float, float] = (1, 1),
+    size: tuple[int, int] | None = None,
+    image_id: int | str | None = None,
+) -> Annotation:
+    """Mends what is harmless, and adds it to `problems`. `extent` is the image's (height, width) in the boxes' unit."""
+    height, width = extent
+    kept: dict[tuple, WrittenBox] = {}
+    for box in boxes:
+        x1, y1, x2, y2 = box.corners
+        x1, y1, x2, y2 = x1 / width, y1 / height, x2 / width, y2 / height
+        if not math.isfinite(x1 + y1 + x2 + y2):
+            raise UserError(f"{box.place}: a coordinate is NaN or infinite. Correct or remove the box.")
+        if x1 > x2 or y1 > y2:
+            problems.append(Problem("box with swapped corners, put in order", box.place))
+            x1, y1, x2, y2 = min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2)
+        overhang = max(-x1, -y1, x2 - 1, y2 - 1)
+        if overhang > 0:
+            x1, y1, x2, y2 = max(x1, 0), max(y1, 0), min(x2, 1), min(y2, 1)
+        key = (x1, y1, x2, y2, box.label, box.crowd)
+        if min(x2 - x1, y2 - y1) < _SMALLEST_SIDE:
+            problems.append(Problem("box with no area in the image, left out", box.place))
+        elif key in kept:
+            problems.append(Problem("duplicate box, left out", box.place))
+        else:
+            kept[key] = box
+            if overhang > _ROUNDING:
+                problems.append(Problem("box partly outside the image, clipped", box.place))
+    return Annotation(
+        name=name,
+        boxes=np.array([key[:4] for key in kept], np.float32).reshape(-1, 4),
+        labels=np.array([box.label for box in kept.values()], np.int32),
+        crowd=np.array([box.crowd for box in kept.values()], bool),
+        difficult=np.array([box.difficult for box in kept.values()], bool),
+        areas=np.array([box.area for box in kept.values()], np.float32),
+        size=size,
+        image_id=image_id,
+    )

@@ -1,0 +1,141 @@
+"""Finding and reading a user's files."""
+
+import os
+import posixpath
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import partial
+
+from etils import epath
+
+from yolo_jax.data.example import Annotation, Problem, Split
+from yolo_jax.data.images import IMAGE_SUFFIXES, upright_size
+from yolo_jax.data.sources.dataset import split_role
+from yolo_jax.errors import UserError
+
+_NEVER_FOLDERS = IMAGE_SUFFIXES | {".txt", ".xml", ".json"}
+
+
+class Files:
+    """Answers from listings, made once per folder: in a bucket, a question about each file would be a request."""
+
+    def __init__(self) -> None:
+        self._listings: dict[str, frozenset[str]] = {}
+
+    def names(self, folder: epath.PathLike) -> frozenset[str]:
+        """What is in a folder, without hidden files and macOS's leavings. Empty if there is no such folder."""
+        key = os.fspath(folder)
+        if key not in self._listings:
+            try:
+                names = [path.name for path in epath.Path(folder).iterdir()]
+            except (FileNotFoundError, NotADirectoryError):
+                names = []
+            except OSError as error:
+                raise _cannot_read(folder, error) from error
+            self._listings[key] = frozenset(name for name in names if name[0] != "." and name != "__MACOSX")
+        return self._listings[key]
+
+    def walk(self, folder: epath.Path, suffixes: Collection[str], depth: int = 16) -> Iterator[epath.Path]:
+        """The files with these suffixes, in order of name, down to `depth` folders below. Links are followed."""
+        for name in sorted(self.names(folder)):
+            suffix = posixpath.splitext(name)[1].lower()
+            if suffix in suffixes:
+                yield folder / name
+            elif depth and suffix not in _NEVER_FOLDERS and name != "lost+found" and (child := folder / name).is_dir():
+                links_back_up = f"{os.path.realpath(folder)}/".startswith(f"{os.path.realpath(child)}/")
+                if not links_back_up:
+                    yield from self.walk(child, suffixes, depth - 1)
+
+    def locate(self, written: str, folders: Sequence[epath.Path]) -> epath.Path | None:
+        """A path from a label file or a list, taken from the first of `folders` that has it.
+
+        It may be Windows's, or start in a folder that only another machine has, so its ever shorter tails are tried.
+        """
+        tail = written.replace("\\", "/").rstrip("/")
+        while tail:
+            for folder in folders:
+                path = (epath.Path(tail) if "://" in tail else folder / tail).resolve()
+                if path.name in self.names(path.parent):
+                    return path
+            tail = tail.partition("/")[2]
+        return None
+
+    def locate_image(self, written: str, folders: Sequence[epath.Path], place: str, problems: list[Problem]) -> str:
+        path = self.locate(written, folders)
+        if path is None:
+            raise missing_image(written, folders, place)
+        if not str(path).endswith(written.replace("\\", "/").lstrip("./")):
+            problems.append(Problem("image that is not where its path says, found by the path's end", place))
+        return str(path)
+
+    def counterparts(self, folder: epath.Path, old: Collection[str], new: Collection[str]) -> list[epath.Path]:
+        """`folder` with its last part that is among `old` exchanged for one of `new`: images/val gives labels/val."""
+        for part in (folder, *folder.parents):
+            if part.name.lower() in old:
+                siblings = [name for name in sorted(self.names(part.parent)) if name.lower() in new]
+                return [part.parent / name / folder.relative_to(part) for name in siblings]
+        return []
+
+
+def group_by_split(paths: Iterable[epath.Path], root: epath.Path) -> dict[str, list[epath.Path]]:
+    """Files by the folder, on their way from `root`, that is named like a split."""
+    groups: dict[str, list[epath.Path]] = defaultdict(list)
+    root_depth = len(root.parts)
+    for path in paths:
+        groups[next(filter(split_role, path.parts[root_depth:-1]), "")].append(path)
+    if "" in groups:
+        groups["other" if "train" in map(split_role, groups) else "train"] = groups.pop("")
+    return dict(groups)
+
+
+def read_bytes(path: epath.PathLike) -> bytes:
+    try:
+        return epath.Path(path).read_bytes()
+    except OSError as error:
+        raise _cannot_read(path, error) from error
+
+
+def decode_text(content: bytes, path: epath.Path) -> str:
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path}: not UTF-8 text, at byte {error.start}. Save it as UTF-8.") from error
+
+
+def numbered_lines(text: str) -> list[tuple[int, str]]:
+    """The lines that are not blank, stripped, each after its number."""
+    return [(number, line) for number, line in enumerate(map(str.strip, text.splitlines()), 1) if line]
+
+
+def read_lines(path: epath.Path) -> list[tuple[int, str]]:
+    return numbered_lines(decode_text(read_bytes(path), path))
+
+
+def labelled_extent(
+    image: str, height: float, width: float, place: str, problems: list[Problem]
+) -> tuple[tuple[float, float], tuple[int, int] | None]:
+    """What to divide pixel coordinates by, and the size that the labels state, if they do."""
+    if 1 <= height < float("inf") and 1 <= width < float("inf"):
+        return (height, width), (round(height), round(width))
+    problems.append(Problem("image with no stated size, measured instead", place))
+    return upright_size(read_bytes(image), image), None
+
+
+def split_of_files(
+    origin: str, classes: Sequence[str], annotations: list[Annotation], problems: list[Problem], labels_at: str
+) -> Split:
+    """A split whose annotations are named by their images' paths."""
+    return Split(origin, tuple(classes), annotations, partial(_read_image, annotations), tuple(problems), labels_at)
+
+
+def missing_image(written: str, folders: Iterable[epath.Path], place: str) -> UserError:
+    looked_in = ", ".join(map(str, dict.fromkeys(folders)))
+    return UserError(f"{place}: the image {written} is not in {looked_in}. Put it there, or remove its entry.")
+
+
+def _read_image(annotations: Sequence[Annotation], index: int) -> bytes:
+    return read_bytes(annotations[index].name)
+
+
+def _cannot_read(path: epath.PathLike, error: OSError) -> UserError:
+    return UserError(f"{path}: can't be read ({error.strerror or error}). Check that it exists and is readable.")
