@@ -17,7 +17,10 @@ def decode_image(
 ) -> UInt8[np.ndarray, "height width 3"]:
     """RGB pixels, upright as EXIF says, unless `labelled_size` shows that the labels were made on the stored ones."""
     buffer = np.frombuffer(encoded, np.uint8)
-    image = cv2.imdecode(buffer, cv2.IMREAD_COLOR_RGB) if encoded else None
+    try:
+        image = cv2.imdecode(buffer, cv2.IMREAD_COLOR_RGB)
+    except cv2.error as error:  # no bytes, or more pixels than OpenCV allows
+        raise _unreadable(name) from error
     if image is not None and image.shape[:2] != labelled_size == image.shape[1::-1]:
         image = cv2.imdecode(buffer, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION)
     if image is None:

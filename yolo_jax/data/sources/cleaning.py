@@ -1,4 +1,4 @@
-"""The one place where boxes of every format are checked and mended."""
+"""The one place where the boxes and class names of every format are checked and mended."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -23,6 +23,13 @@ class WrittenBox(NamedTuple):
     crowd: bool = False
     difficult: bool = False
     area: float = math.nan
+
+
+def clean_class_name(written: object, place: str) -> str:
+    """With plain single spaces, so that names that look alike are one class."""
+    if not isinstance(written, str | int) or not str(written).strip():
+        raise UserError(f"{place}: a class's name is blank or is not text. Give it one name, such as dog.")
+    return " ".join(str(written).split())
 
 
 def clean_annotation(

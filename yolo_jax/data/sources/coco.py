@@ -11,7 +11,7 @@ from typing import Any
 from etils import epath
 
 from yolo_jax.data.example import Problem, Split
-from yolo_jax.data.sources.cleaning import WrittenBox, clean_annotation
+from yolo_jax.data.sources.cleaning import WrittenBox, clean_annotation, clean_class_name
 from yolo_jax.data.sources.dataset import Dataset, split_role
 from yolo_jax.data.sources.files import Files, labelled_extent, read_bytes, split_of_files
 from yolo_jax.errors import UserError
@@ -107,7 +107,7 @@ def _categories(path: epath.Path, document: Document) -> dict[int | str, str]:
     names: dict[int | str, str] = {}
     for place, category in _entries(path, document, "categories"):
         with _reading(place, "categories"):
-            key, name = _key(category["id"]), str(category["name"]).strip()
+            key, name = _key(category["id"]), clean_class_name(category["name"], place)
         if names.setdefault(key, name) != name:
             raise UserError(f"{place}: the id {key} is also that of '{names[key]}'. Give each category its own.")
     # Roboflow adds a category 0 that is only the parent of the others.
@@ -118,14 +118,13 @@ def _categories(path: epath.Path, document: Document) -> dict[int | str, str]:
     return {key: names[key] for key in sorted(names, key=lambda key: (isinstance(key, str), key))}
 
 
-def _image_folders(path: epath.Path, files: Files) -> list[epath.Path]:
+def _image_folders(path: epath.Path) -> list[epath.Path]:
     """Where this file's images may be. A split's own folders come first, as splits may use the same file names."""
-    roots = (path.parent, path.parent.parent)
     names = dict.fromkeys(filter(None, (_split_name(path), path.stem.removeprefix("instances_"))))
     patterns = [pattern.format(name) for name in names for pattern in ("{}", "images/{}", "{}/images")]
-    own = [root / pattern for root in roots for pattern in patterns]
-    shared = [root / name for root in roots for name in ("", "images", "JPEGImages", "data")]
-    return [folder for folder in own + shared if files.names(folder)]
+    patterns += ["", "images", "JPEGImages", "data"]
+    folders = [root / pattern for root in (path.parent, path.parent.parent) for pattern in patterns]
+    return [folder for folder in folders if folder.is_dir()]
 
 
 def _read_split(
@@ -154,7 +153,7 @@ def _read_split(
     if any(boxes.values()) and all(max(box.corners) < 1.5 for found in boxes.values() for box in found):
         raise UserError(f"{path}: every bbox is in fractions of its image. COCO's are in pixels: multiply them out.")
 
-    folders, annotations = _image_folders(path, files), []
+    folders, annotations = _image_folders(path), []
     problems: list[Problem] = []
     for key, (place, image) in images.items():
         with _reading(place, "images"):

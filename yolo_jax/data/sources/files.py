@@ -51,14 +51,20 @@ class Files:
 
         It may be Windows's, or start in a folder that only another machine has, so its ever shorter tails are tried.
         """
-        tail = written.replace("\\", "/").rstrip("/")
+        tail = posixpath.expanduser(written).replace("\\", "/").rstrip("/")
         while tail:
             for folder in folders:
                 path = (epath.Path(tail) if "://" in tail else folder / tail).resolve()
-                if path.name in self.names(path.parent):
+                if self._exists(path):
                     return path
             tail = tail.partition("/")[2]
         return None
+
+    def _exists(self, path: epath.Path) -> bool:
+        try:
+            return path.name in self.names(path.parent)
+        except UserError:  # a folder above the dataset may allow passing through it, but not listing it
+            return path.exists()
 
     def locate_image(self, written: str, folders: Sequence[epath.Path], place: str, problems: list[Problem]) -> str:
         path = self.locate(written, folders)
@@ -125,6 +131,9 @@ def split_of_files(
     origin: str, classes: Sequence[str], annotations: list[Annotation], problems: list[Problem], labels_at: str
 ) -> Split:
     """A split whose annotations are named by their images' paths."""
+    for annotation in annotations:
+        if "://" not in annotation.name and not epath.Path(annotation.name).exists():
+            raise UserError(f"{annotation.name}: a link to an image that is not there. Restore it, or remove the link.")
     return Split(origin, tuple(classes), annotations, partial(_read_image, annotations), tuple(problems), labels_at)
 
 

@@ -10,7 +10,7 @@ from etils import epath
 
 from yolo_jax.data.example import Annotation, Problem, Split
 from yolo_jax.data.images import IMAGE_SUFFIXES
-from yolo_jax.data.sources.cleaning import NO_LABEL_FILE, WrittenBox, clean_annotation
+from yolo_jax.data.sources.cleaning import NO_LABEL_FILE, WrittenBox, clean_annotation, clean_class_name
 from yolo_jax.data.sources.dataset import Dataset, split_role
 from yolo_jax.data.sources.files import (
     Files,
@@ -60,9 +60,10 @@ def _parse(path: epath.Path) -> _Labels | None:
         return None
     objects = []
     for number, element in enumerate(root.findall("object"), 1):
-        place, name, box = f"{path}, object {number}", element.findtext("name", "").strip(), element.find("bndbox")
-        if not name or box is None:
-            raise UserError(f"{place}: it has no <{'bndbox' if name else 'name'}>. Add one, or remove the object.")
+        place = f"{path}, object {number}"
+        name, box = clean_class_name(element.findtext("name"), place), element.find("bndbox")
+        if box is None:
+            raise UserError(f"{place}: it has no <bndbox>. Add one, or remove the object.")
         corners = [_number(box.findtext(tag), tag, place) for tag in ("xmin", "ymin", "xmax", "ymax")]
         objects.append((name, corners, element.findtext("difficult", "").strip().lower() in ("1", "true")))
     height, width = (_number(root.findtext(f"size/{tag}") or "0", tag, str(path)) for tag in ("height", "width"))

@@ -11,6 +11,7 @@ from etils import epath
 
 from yolo_jax.data.example import Problem, Split
 from yolo_jax.data.images import IMAGE_SUFFIXES
+from yolo_jax.data.sources.cleaning import clean_class_name
 from yolo_jax.data.sources.dataset import Dataset, split_role
 from yolo_jax.data.sources.files import Files, group_by_split, read_bytes, read_lines
 from yolo_jax.data.sources.yolo_labels import read_split
@@ -83,7 +84,7 @@ def _open_description(path: epath.Path, settings: Mapping[str, Any], files: File
     if "kpt_shape" in settings:
         raise UserError(f"{path}: 'kpt_shape' means that its rows hold key points. Export the dataset as boxes.")
     # `path` is often one that only its author's machine has; then the file's own folder serves.
-    root = files.locate(str(epath.Path(str(settings.get("path", "."))).expanduser()), [path.parent])
+    root = files.locate(str(settings.get("path", "")), [path.parent])
     roots = list(dict.fromkeys([root or path.parent, path.parent]))
     classes = _classes(path, settings, roots, files)
     readers = {}
@@ -113,11 +114,10 @@ def _classes(path: epath.Path, settings: Mapping[str, Any], roots: Sequence[epat
         if missing := [i for i in range(len(names)) if str(i) not in names]:
             raise UserError(f"{path}: 'names' has no class {missing[0]}. Number the names from 0, with no gaps.")
         names = [names[str(i)] for i in range(len(names))]
-    if not all(isinstance(name, str) and name.strip() for name in names):
-        raise UserError(f"{path}: 'names' must hold one name for each class, such as [cat, dog].")
+    names = [clean_class_name(name, f"{path}, names[{i}]") for i, name in enumerate(names)]
     if count and not (count.isdecimal() and len(names) in (0, int(count))):
         raise UserError(f"{path}: the number of classes is {count}, but there are {len(names)} names. Make them agree.")
-    return [name.strip() for name in names] or [str(i) for i in range(int(count or 0))]
+    return names or [str(i) for i in range(int(count or 0))]
 
 
 def _read_names(path: epath.Path) -> list[str]:
@@ -125,7 +125,7 @@ def _read_names(path: epath.Path) -> list[str]:
     for expected, (number, _) in enumerate(lines, 1):
         if number != expected:
             raise UserError(f"{path}, line {expected}: a blank line may or may not be a class. Name it or remove it.")
-    return [name for _, name in lines]
+    return [clean_class_name(name, str(path)) for _, name in lines]
 
 
 def _read_entries(
