@@ -1,0 +1,177 @@
+import json
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+from pycocotools.coco import COCO
+
+from yolo_jax.data.sources import open_dataset
+from yolo_jax.errors import UserError
+
+BOX = [0.1, 0.2, 0.5, 0.8]  # (4, 4, 20, 16) in an image 40 wide and 20 high
+
+
+def write(root, files):
+    """An image's content is a grey level."""
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, int):
+            Image.new("L", (40, 20), content).save(root / name)
+        else:
+            (root / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    return root
+
+
+def xml(name="dog", xmin="4.0", size=(40, 20), extra="", filename="old.jpg"):
+    return f"""<annotation><filename>{filename}</filename>
+    <size><width>{size[0]}</width><height>{size[1]}</height></size>
+    <object>{extra}<name> {name} </name>
+    <bndbox><xmin>{xmin}</xmin><ymin>4</ymin><xmax>20</xmax><ymax>16</ymax></bndbox></object></annotation>"""
+
+
+def coco(categories=None, image=(), **annotation):
+    return {
+        "categories": categories or [{"id": 7, "name": "dog"}, {"id": 3, "name": "cat"}],
+        "images": [{"id": 1, "file_name": "a.png", "width": 40, "height": 20} | dict(image)],
+        "annotations": [{"image_id": 1, "category_id": 7, "bbox": [4, 4, 16, 12]} | annotation],
+    }
+
+
+PART = "<part><name>head</name><bndbox><xmin>1</xmin><ymin>1</ymin><xmax>2</xmax><ymax>2</ymax></bndbox></part>"
+ROBOFLOW = [{"id": 0, "name": "pets"}] + [
+    {"id": i, "name": name, "supercategory": "pets"} for i, name in ((3, "cat"), (7, "dog"))
+]
+LAYOUTS = {
+    "voc": {
+        "VOC2007/Annotations/a.xml": xml("cat"),
+        "VOC2007/Annotations/b.xml": xml(extra=PART),
+        "VOC2007/JPEGImages/a.jpg": 1,
+        "VOC2007/JPEGImages/b.PNG": 2,
+        "VOC2007/ImageSets/Main/train.txt": "a\r\n",
+        "VOC2007/ImageSets/Main/val.txt": "b\n\n",
+        "VOC2007/ImageSets/Main/dog_val.txt": "b 1",
+    },
+    "voc beside the images": {
+        "train/a.xml": xml("cat"),
+        "train/a.png": 1,
+        "valid/a.xml": xml(size=(0, 0), filename="b.png"),
+        "valid/b.png": 2,
+    },
+    "coco": {
+        "annotations/instances_train2017.json": coco(category_id=3),
+        "annotations/instances_val2017.json": coco(image={"width": 0}),
+        "annotations/person_keypoints_val2017.json": coco(),
+        "train2017/a.png": 1,
+        "val2017/a.png": 2,
+    },
+    "coco from roboflow": {
+        "train/_annotations.coco.json": coco(ROBOFLOW, category_id=3),
+        "valid/_annotations.coco.json": coco(ROBOFLOW),
+        "train/a.png": 1,
+        "valid/a.png": 2,
+    },
+    "coco with other ids in each split": {
+        "train.json": coco(category_id="3"),
+        "val.json": coco(
+            [{"id": 0, "name": "dog"}], {"id": "x", "file_name": "D:\\set\\b.png"}, image_id="x", category_id=0
+        ),
+        "images/a.png": 1,
+        "images/b.png": 2,
+    },
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts(tmp_path, layout):
+    dataset = open_dataset(write(tmp_path, LAYOUTS[layout]))
+    assert dataset.classes == ("cat", "dog") and len(dataset.split_names) == 2
+    for label, split in enumerate(dataset.for_training()):
+        assert len(split) == 1 and (split[0].image == label + 1).all()
+        np.testing.assert_allclose(split.annotations[0].boxes, [BOX])
+        assert split.annotations[0].labels.tolist() == [label]
+
+
+def test_names_that_look_alike_are_one_class(tmp_path):
+    files = {"a.xml": xml("hot dog"), "b.xml": xml("hot&#160;dog"), "a.png": 1, "b.png": 2}
+    assert open_dataset(write(tmp_path, files)).classes == ("hot dog",)
+
+
+def test_voc_flags_and_backgrounds(tmp_path):
+    files = {"annotations/a.xml": xml(extra="<difficult>1</difficult>"), "images/a.png": 1, "images/b.png": 2}
+    split = open_dataset(write(tmp_path, files)).split("train")
+    assert [(a.difficult.tolist(), a.size) for a in split.annotations] == [([True], (20, 40)), ([], None)]
+    assert [problem.place for problem in split.problems] == [str(tmp_path / "images/b.png")]
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"a.xml": xml()[:-5]}, r"a\.xml: not valid XML.*line 4"),
+        ({"a.xml": xml(xmin="4,5")}, r"a\.xml, object 1: <xmin> is '4,5'"),
+        ({"a.xml": xml(xmin="nan")}, r"a\.xml, object 1: a coordinate is NaN"),
+        ({"a.xml": xml(name="")}, r"a\.xml, object 1: a class's name is blank"),
+        ({"b.xml": xml()}, r"b\.xml: the image b\.\* is not in"),
+        ({"a.json": json.dumps(coco())[:-9]}, r"a\.json: not valid JSON.*line 1"),
+        ({"a.json": coco(bbox=[1, 2, 3])}, r"a\.json, annotations\[0\]: .*four numbers"),
+        ({"a.json": coco(bbox=[1, 2, 3, float("nan")])}, r"annotations\[0\]: a coordinate is NaN"),
+        ({"a.json": coco(bbox=BOX)}, "in fractions"),
+        ({"a.json": coco(category_id=1)}, r"annotations\[0\]: no category has the id 1"),
+        ({"a.json": coco(image_id=2)}, r"annotations\[0\]: no image has the id 2"),
+        ({"a.json": coco([{"id": 7, "name": None}])}, r"categories\[0\]: a class's name is blank"),
+        ({"a.json": coco([{"id": 7}])}, r"categories\[0\]: 'name' is missing"),
+        ({"a.json": coco(image={"file_name": "b.png"})}, r"images\[0\]: the image b\.png is not in"),
+        ({"a.json": coco() | {"images": coco()["images"] * 2}}, r"images\[1\]: an earlier image has the id 1"),
+    ],
+)
+def test_refusals(tmp_path, files, message):
+    with pytest.raises(UserError, match=message):
+        open_dataset(write(tmp_path, files | {"a.png": 1})).split("train")
+
+
+def test_tfds_is_not_imported_for_other_formats(tmp_path):
+    code = (
+        "import sys; import yolo_jax.data.convert; from yolo_jax.data.sources import open_dataset;"
+        "open_dataset(sys.argv[1]).for_training(); assert 'tensorflow_datasets' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code, write(tmp_path, LAYOUTS["coco"])], check=True)
+
+
+def test_bccd_agrees_with_the_text_of_its_files(shared):
+    root = shared / "data/bccd"
+    dataset = open_dataset(root)
+    splits = [dataset.split(name) for name in ("train", "validation", "test")]
+    assert dataset.classes == ("Platelets", "RBC", "WBC") and [len(split) for split in splits] == [205, 87, 72]
+    assert sum("no area" in problem.kind for split in splits for problem in split.problems) == 2
+    for stem, annotation in zip(
+        (root / "ImageSets/Main/val.txt").read_text().split(), splits[1].annotations, strict=True
+    ):
+        text = (root / f"Annotations/{stem}.xml").read_text()
+        corners = np.array(re.findall(r"<[xy]m(?:in|ax)>(\d+)", text), float).reshape(-1, 4)
+        has_area = (corners[:, 2:] > corners[:, :2]).all(1)
+        np.testing.assert_allclose(annotation.boxes * [640, 480, 640, 480], corners[has_area], atol=1e-3)
+        names = np.array(re.findall(r"<name>(\w+)", text))[has_area]
+        assert [dataset.classes[label] for label in annotation.labels] == names.tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "annotations"), [("coco_val150", "instances_val2017.json"), ("coco128", "instances_train2017.json")]
+)
+def test_real_coco_agrees_with_pycocotools(shared, name, annotations):
+    path = shared / "data" / name / "annotations" / annotations
+    reference, split = COCO(path), open_dataset(path.parents[1]).for_evaluation(None)
+    assert [a.name for a in open_dataset(path).for_evaluation(None).annotations] == [a.name for a in split.annotations]
+    assert split.classes == tuple(reference.cats[i]["name"] for i in sorted(reference.cats))
+    assert [annotation.image_id for annotation in split.annotations] == list(reference.imgs)
+    for annotation in split.annotations:
+        image, truths = reference.imgs[annotation.image_id], reference.imgToAnns[annotation.image_id]
+        assert annotation.size == (image["height"], image["width"]) and annotation.name.endswith(image["file_name"])
+        corners = np.reshape([[x, y, x + w, y + h] for x, y, w, h in (truth["bbox"] for truth in truths)], (-1, 4))
+        np.testing.assert_allclose(annotation.boxes * (annotation.size[::-1] * 2), corners, atol=0.02)
+        np.testing.assert_allclose(annotation.areas, [truth["area"] for truth in truths], rtol=1e-6)
+        assert annotation.crowd.tolist() == [truth["iscrowd"] for truth in truths]
+        assert [split.classes[i] for i in annotation.labels] == [
+            reference.cats[t["category_id"]]["name"] for t in truths
+        ]

@@ -1,0 +1,188 @@
+import json
+import shutil
+
+import cv2
+import numpy as np
+import pytest
+
+from yolo_jax.data.sources import open_dataset
+from yolo_jax.errors import UserError
+
+ROW, BOX = "1 0.5 0.25 0.2 0.1\n", [0.4, 0.2, 0.6, 0.3]
+YAML = "train: images/train\nval: images/val\nnames: [cat, dog]\n"
+
+
+def write(root, files):
+    """An image's content is a grey level."""
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, int):
+            content = cv2.imencode(".png", np.full((8, 12, 3), content, np.uint8))[1].tobytes()
+        (root / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return root
+
+
+def pairs(images="images/{}", labels="labels/{}", splits=("train", "val"), suffix="png"):
+    return {f"{images.format(split)}/{i}.{suffix}": 10 + i for i, split in enumerate(splits)} | {
+        f"{labels.format(split)}/{i}.txt": ROW for i, split in enumerate(splits)
+    }
+
+
+def read_rows(root, rows):
+    return open_dataset(write(root, pairs() | {"data.yaml": YAML, "labels/train/0.txt": rows})).split("train")
+
+
+ROBOFLOW = "train: ../train/images\nval: ../valid/images\ntest: ../test/images\nnc: 2\nnames: ['cat', 'dog']\n"
+LAYOUTS = {
+    "yaml": pairs() | {"data.yaml": YAML},
+    "yaml of another name": pairs() | {"pets.yml": YAML},
+    "roboflow": pairs("{}/images", "{}/labels", ("train", "valid")) | {"data.yaml": ROBOFLOW},
+    "path": pairs("set/images/{}", "set/labels/{}") | {"data.yaml": "path: set\n" + YAML},
+    "another machine's path": pairs() | {"data.yaml": "path: ../datasets/pets\ntest:\n" + YAML},
+    "map and lists": pairs() | {"data.yaml": "train: [images/train]\nvalid: [images/val]\nnames: {1: dog, 0: cat}"},
+    "list files": pairs()
+    | {
+        "data.yaml": "train: a.txt\nval: b.txt\nnames: [cat, dog]",
+        "a.txt": "./images/train/0.png\n",
+        "b.txt": "C:\\Users\\me\\pets\\images\\val\\1.png\r\n",
+    },
+    "darknet": pairs("obj", "obj")
+    | {
+        "obj.data": "classes = 2\ntrain = data/train.txt\nvalid = data/test.txt\nnames = data/obj.names\n",
+        "obj.names": "cat\ndog\n\n",
+        "train.txt": "data/obj/0.png",
+        "test.txt": "/home/me/darknet/data/obj/1.png",
+    },
+    "bare": pairs(suffix="PNG") | {"labels/train/classes.txt": "cat\ndog", "images/train/._0.png": b"\0"},
+    "beside the images": pairs("{}", "{}", ("Train", "Validation")) | {"classes.txt": "cat\ndog"},
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts(tmp_path, layout):
+    root = write(tmp_path / "images" / "my [images] 猫", LAYOUTS[layout])
+    before = {path: path.stat().st_mtime_ns for path in root.rglob("*")}
+    dataset = open_dataset(str(root))
+    assert dataset.classes == ("cat", "dog") and len(dataset.split_names) == 2
+    for split, grey in zip(dataset.for_training(), (10, 11), strict=True):
+        assert len(split) == 1 and (split[0].image == grey).all()
+        np.testing.assert_allclose(split.annotations[0].boxes, [BOX])
+        assert split.annotations[0].labels.tolist() == [1]
+    assert before == {path: path.stat().st_mtime_ns for path in root.rglob("*")}
+
+
+def test_links_are_followed_but_not_round_a_loop(tmp_path):
+    write(tmp_path, {"store/0.png": 1, "set/labels/0.txt": ROW})
+    (tmp_path / "set/images").symlink_to(tmp_path / "store")
+    (tmp_path / "set/again").symlink_to(tmp_path / "set")
+    assert [len(a.boxes) for a in open_dataset(tmp_path / "set").split("train").annotations] == [1]
+    (tmp_path / "store/1.png").symlink_to(tmp_path / "gone.png")
+    with pytest.raises(UserError, match=r"1\.png: a link to an image that is not there"):
+        open_dataset(tmp_path / "set").split("train")
+
+
+def test_names_stay_text_and_nothing_is_run(tmp_path):
+    description = f"train: images/train\nnames: [no, on, 1, 1.50, null]\ndownload: touch {tmp_path}/ran"
+    assert open_dataset(write(tmp_path, pairs() | {"data.yaml": description})).classes == (
+        ("no", "on", "1", "1.50", "null")
+    )
+    assert not (tmp_path / "ran").exists()
+
+
+def test_unnamed_classes_are_numbered_over_all_splits(tmp_path):
+    dataset = open_dataset(write(tmp_path, pairs() | {"labels/val/1.txt": "2 .5 .5 .1 .1"}))
+    assert dataset.classes == dataset.split("train").classes == ("0", "1", "2")
+
+
+@pytest.mark.parametrize(
+    ("rows", "boxes", "kind", "line"),
+    [
+        ("\n1.0\t5e-1  .25 0.2 0.1 \n\n", [BOX], None, None),
+        ("1, 0.5,0.25,0.2,0.1", [BOX], None, None),
+        ("\ufeff" + ROW, [BOX], "byte-order mark", None),
+        (ROW.replace("\n", "\r\n"), [BOX], "Windows line ends", None),
+        ("", [], "empty label file", None),
+        ("1 0.4 0.2 0.6 0.25 0.5 0.3", [BOX], "polygon", 1),
+        (ROW + "\n" + ROW, [BOX], "duplicate", 3),
+        ("1 0.95 0.5 0.2 1.02", [[0.85, 0, 1, 1]], "clipped", 1),
+        ("1 0.5 0.25 -0.2 0.1", [BOX], "swapped", 1),
+        (ROW + "0 0.5 0.5 0 0.1", [BOX], "no area", 2),
+        (ROW + "0 1.2 0.5 0.1 0.1", [BOX], "no area", 2),
+    ],
+)
+def test_mended_rows(tmp_path, rows, boxes, kind, line):
+    split = read_rows(tmp_path, rows)
+    np.testing.assert_allclose(split.annotations[0].boxes, np.reshape(boxes, (-1, 4)))
+    place = f"{tmp_path}/labels/train/0.txt" + (f", line {line}" if line else "")
+    assert [(kind in problem.kind, problem.place) for problem in split.problems] == ([(True, place)] if kind else [])
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ("1 320 240 50 60", "320 looks like pixels"),
+        ("2 0.5 0.5 0.1 0.1", "no class 2"),
+        ("-1 0.5 0.5 0.1 0.1", "no class -1"),
+        ("0.5 0.5 0.5 0.1 0.1", "no class 0.5"),
+        ("1 nan 0.5 0.1 0.1", "NaN"),
+        ("1 0.1 0.1 nan 0.2 0.3 0.3", "NaN"),
+        ("1 0.5 0.5 0.1 0.1 0.9", "sixth column"),
+        ("1 0.5 0.5 0.1", "4 columns"),
+        ("dog 0.5 0.5 0.1 0.1", "not a row of numbers"),
+        ("0 0,1 0,1 0,1 0,1", "decimal points"),
+    ],
+)
+def test_refused_rows(tmp_path, row, cause):
+    with pytest.raises(UserError, match=rf"labels/train/0\.txt, line 2: .*{cause}"):
+        read_rows(tmp_path, ROW + row)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"data.yaml": YAML + "nc: 3"}, "number of classes is 3, but there are 2 names"),
+        ({"data.yaml": "train: images/train\nnames: {1: cat, 2: dog}"}, "no class 0"),
+        ({"data.yaml": "train: [images\nnames: x"}, "not valid YAML.*line 2"),
+        ({"data.yaml": "names: [cat]"}, "names no split"),
+        ({"data.yaml": YAML + "kpt_shape: [17, 2]"}, "key points"),
+        ({"data.yaml": YAML.replace("images/val", "images/vall")}, "no such file or folder as images/vall"),
+        ({"train.txt": "images/train/0.png\ngone.png"}, r"train\.txt, line 2: the image gone\.png is not in"),
+        ({"classes.txt": "cat\n\ndog"}, r"classes\.txt, line 2: a blank line"),
+        ({"labels/val/1.txt": ROW.encode("utf-16")}, r"1\.txt: not UTF-8"),
+    ],
+)
+def test_refused_datasets(tmp_path, files, message):
+    with pytest.raises(UserError, match=message):
+        open_dataset(write(tmp_path, pairs() | files)).for_training()
+
+
+def test_no_boxes_says_where_labels_were_looked_for(tmp_path):
+    write(tmp_path, pairs(labels="lables/{}") | {"data.yaml": YAML})
+    with pytest.raises(UserError, match=rf"no boxes in its 1 images.*{tmp_path}/labels/train/\*\.txt"):
+        open_dataset(tmp_path).for_training()
+
+
+def test_a_split_is_read_only_when_asked_for(tmp_path):
+    write(tmp_path, pairs() | {"data.yaml": YAML, "labels/train/0.txt": "broken"})
+    assert len(open_dataset(tmp_path / "data.yaml").for_evaluation(None)) == 1
+
+
+def test_coco128_txt_agrees_with_its_json(shared, tmp_path):
+    root = shared / "data/coco128"
+    shutil.copy(shared / "darknet/coco.names", tmp_path)
+    write(tmp_path, {"data.yaml": f"path: {root}\ntrain: images/train2017\nnames: coco.names"})
+    split = open_dataset(tmp_path / "data.yaml").split("train")
+    document = json.loads((root / "annotations/instances_train2017.json").read_text())
+    category_ids = sorted(category["id"] for category in document["categories"])
+    images = {image["file_name"]: image for image in document["images"]}
+
+    unlabelled = [problem.place for problem in split.problems if "no label file" in problem.kind]
+    assert (len(split), len(split.classes), len(unlabelled)) == (128, 80, 2)
+    assert sum("no image" in problem.kind for problem in split.problems) == 2
+    for annotation in (annotation for annotation in split.annotations if annotation.name not in unlabelled):
+        image = images[annotation.name.rpartition("/")[2]]
+        truths = [entry for entry in document["annotations"] if entry["image_id"] == image["id"]]
+        truths = [entry for entry in truths if not entry["iscrowd"]]
+        corners = [[x, y, x + w, y + h] for x, y, w, h in (entry["bbox"] for entry in truths)]
+        np.testing.assert_allclose(annotation.boxes * ([image["width"], image["height"]] * 2), corners, atol=0.01)
+        assert [category_ids[label] for label in annotation.labels] == [entry["category_id"] for entry in truths]
