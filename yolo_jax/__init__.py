@@ -1,0 +1,25 @@
+"""YOLO object detectors as pure JAX functions.
+
+The names below are imported on first use, so that importing the package, and `--help`, load no JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from yolo_jax.config import Config
+from yolo_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from yolo_jax.inference import Detector, load
+    from yolo_jax.recipes import load_config
+    from yolo_jax.training import train
+
+__all__ = ["Config", "Detector", "UserError", "load", "load_config", "train"]
+
+_HOMES = {"Detector": "inference", "load": "inference", "load_config": "recipes", "train": "training"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'yolo_jax' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"yolo_jax.{_HOMES[name]}"), name)

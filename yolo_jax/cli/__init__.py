@@ -1,0 +1,34 @@
+"""The `yolo-jax` command. Each subcommand imports what it needs only when it runs, so that `--help` is quick."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from yolo_jax.cli import convert, evaluate, predict, train
+from yolo_jax.cli.flags import refuse_unknown
+from yolo_jax.cli.process import log_to_terminal
+from yolo_jax.errors import UserError
+
+COMMANDS = {"train": train, "eval": evaluate, "predict": predict, "convert": convert}
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("yolo-jax", description="Train, evaluate and run YOLO object detectors.")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, command in COMMANDS.items():
+        command.add_flags(
+            subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
+        )
+    arguments, unknown = parser.parse_known_args(argv)
+    try:
+        refuse_unknown(unknown, subparsers.choices[arguments.command])
+        with log_to_terminal():
+            COMMANDS[arguments.command].run(arguments)
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return INTERRUPTED
+    return 0

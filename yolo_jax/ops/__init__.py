@@ -1,0 +1,20 @@
+"""Box mathematics and non-maximum suppression. Boxes are (x1, y1, x2, y2)."""
+
+from yolo_jax.ops.boxes import Truths, area, centre, from_centre, size
+from yolo_jax.ops.iou import ciou, diou, giou, iou
+from yolo_jax.ops.suppression import Detections, lazy_nms, nms
+
+__all__ = [
+    "Detections",
+    "Truths",
+    "area",
+    "centre",
+    "ciou",
+    "diou",
+    "from_centre",
+    "giou",
+    "iou",
+    "lazy_nms",
+    "nms",
+    "size",
+]

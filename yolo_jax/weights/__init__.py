@@ -1,0 +1,6 @@
+"""Weights on disk: the project's own format, and YOLOv5's."""
+
+from yolo_jax.weights.loading import read_weights
+from yolo_jax.weights.saved import Weights, save_model
+
+__all__ = ["Weights", "read_weights", "save_model"]

@@ -1,0 +1,9 @@
+# A small model on generated shapes.
+#   yolo-jax train
+extends: yolov5n
+image_size: 96
+epochs: 20
+model:
+  width: 0.125
+augment:
+  scale: 0.25

@@ -1,0 +1,56 @@
+"""Draw a Layout: one bilinear resampling, straight from the tiles to the output."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, UInt8
+
+from yolo_jax.augment.layout import Layout, transform
+from yolo_jax.config import GREY
+
+Pool = UInt8[Array, "pool side side 3"]
+Image = Float[Array, "size size 3"]
+
+
+def resample(
+    pool: Pool, images: Int[Array, "4"], sizes: Int[Array, "4 2"], layout: Layout, output_size: int, *, upright: bool
+) -> Image:
+    """Tile t is the top-left `sizes[t]` of `pool[images[t]]`. The result is in [0, 255], and grey where no tile is.
+
+    `upright` promises that the camera neither turns nor shears. Whole rows and columns are then moved at once.
+    """
+    (a, b), (c, d) = layout.camera
+    inverse = jnp.array([[d, -b], [-c, a]]) / (a * d - b * c)
+    centres = jnp.arange(output_size) + 0.5
+    if upright:
+        x, y = ((centres[:, None] - layout.shift) * jnp.diagonal(inverse)).T
+        x, y = x[None, :], y[:, None]
+    else:
+        x, y = jnp.unstack(transform(inverse, jnp.stack(jnp.meshgrid(centres, centres), -1) - layout.shift), axis=-1)
+    right, below = (x >= layout.cut[0]).astype(int), (y >= layout.cut[1]).astype(int)
+
+    def interpolate(scene: Array, axis: int, tile: Array, read: Callable[[Array], Array]) -> Array:
+        position = (scene - layout.offsets[tile, axis]) / layout.scales[tile, axis] - 0.5
+        first = jnp.floor(position)
+        before, after = (read(jnp.clip(first.astype(int) + tap, 0, sizes[tile, axis] - 1)) for tap in (0, 1))
+        weight = jnp.expand_dims(position - first, range(position.ndim, before.ndim))
+        return before * (1 - weight) + after * weight
+
+    if upright:
+        # Rows first: for each output row, the row of the left tile beside that of the right one. Then columns.
+        tile = 2 * below + np.arange(2)
+        strips = interpolate(y, 1, tile, lambda row: pool[images[tile], row])  # (size, 2, side, 3)
+        columns = strips.transpose(1, 2, 0, 3)
+        halves = interpolate(x, 0, 2 * np.arange(2)[:, None] + right, lambda column: columns[right, column])
+        pixels = jnp.where(below[..., None], *halves[::-1].transpose(0, 2, 1, 3))
+    else:
+        tile = 2 * below + right
+        pixels = interpolate(
+            y, 1, tile, lambda row: interpolate(x, 0, tile, lambda column: pool[images[tile], row, column])
+        )
+
+    covered = jnp.zeros((), bool)
+    for (left, top), (end, bottom) in zip(*layout.windows(sizes), strict=True):
+        covered |= ((x >= left) & (x < end)) & ((y >= top) & (y < bottom))
+    return jnp.where(covered[..., None], pixels, GREY)

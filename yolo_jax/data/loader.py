@@ -1,0 +1,100 @@
+"""The training stream. The host only decodes images and pads labels; the step does the rest."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import grain
+import numpy as np
+from jaxtyping import Array, Int
+
+from yolo_jax.augment import Canvases, Sample
+from yolo_jax.data.example import Split
+from yolo_jax.data.fitting import letterbox
+from yolo_jax.data.sampling import Sampler, Update
+from yolo_jax.machine import usable_cores
+from yolo_jax.ops import Truths
+
+UPDATES_AHEAD = 2
+
+
+class Batch(NamedTuple):
+    """One update's data for one host. Every leaf has a leading axis over the host's devices."""
+
+    shared: Any  # what all of a device's mini-batches draw on
+    samples: Any  # leaves are (devices, mini-batches, samples, …)
+    positions: Int[Array, "devices mini_batches samples"]  # in the whole update; they seed the augmentation
+
+
+def label_counts(split: Split) -> Int[np.ndarray, "images"]:
+    """A crowd is a region, not an object: it is not trained on."""
+    return np.array([np.count_nonzero(~annotation.crowd) for annotation in split.annotations])
+
+
+@dataclass(frozen=True)
+class Loader:
+    """A device gets consecutive samples of an update, and deals them out to its mini-batches in turn.
+
+    So each mini-batch holds the same samples on any number of devices.
+    """
+
+    split: Split
+    sampler: Sampler
+    side: int
+    accumulate: int = 1
+    local_devices: int = 1
+    host: int = 0
+    hosts: int = 1
+
+    def stream(self, start: int, stop: int) -> Iterator[Batch]:
+        """This host's Batches for the steps from `start` up to `stop`."""
+        share = self.sampler.update_size // (self.hosts * self.local_devices)
+        devices = range(self.host * self.local_devices, (self.host + 1) * self.local_devices)
+        samples = [range(device * share, (device + 1) * share) for device in devices]
+        decoded = self.sampler.images_used_by(range(samples[0].start, samples[-1].stop))
+        update_at = functools.lru_cache(maxsize=4 * UPDATES_AHEAD)(self.sampler.update)
+
+        def decode(index: int) -> dict[str, Any]:
+            step, position = divmod(index, len(decoded))
+            example = self.split[int(update_at(step).images[decoded[position]])]
+            pixels, placement = letterbox(example.image, (self.side, self.side), centred=False)
+            return {"step": step, "pixels": pixels, "size": placement.fitted}
+
+        def collate(images: Sequence[dict[str, Any]]) -> Batch:
+            return self._collate(update_at(images[0]["step"]), dict(zip(decoded, images, strict=True)), samples)
+
+        # Threads that read from a bucket mostly wait, so there are more of them than cores.
+        reading = grain.ReadOptions(min(4 * usable_cores(), len(decoded)), UPDATES_AHEAD * len(decoded))
+        images = grain.MapDataset.range(start * len(decoded), stop * len(decoded)).map(decode)
+        batches = images.to_iter_dataset(reading).batch(len(decoded), batch_fn=collate)
+        return iter(grain.experimental.ThreadPrefetchIterDataset(batches, prefetch_buffer_size=UPDATES_AHEAD))
+
+    def _collate(self, update: Update, images: dict[int, dict[str, Any]], samples: list[range]) -> Batch:
+        devices, share, capacity = len(samples), len(samples[0]), self.sampler.capacity(update)
+        pools = [self.sampler.images_used_by(device_samples) for device_samples in samples]
+        pixels = np.zeros((devices, max(map(len, pools)), self.side, self.side, 3), np.uint8)
+        sizes = np.ones((*pixels.shape[:2], 2), np.int32)
+        chosen = np.zeros((devices, share, 4), np.int32)
+        boxes = np.zeros((devices, share, capacity, 4), np.float32)
+        labels, tiles = np.zeros((2, devices, share, capacity), np.int32)
+        valid = np.zeros((devices, share, capacity), bool)
+
+        for device, pool in enumerate(pools):
+            for slot, position in enumerate(pool):
+                pixels[device, slot], sizes[device, slot] = images[position]["pixels"], images[position]["size"]
+            for row, sample in enumerate(samples[device]):
+                chosen[device, row] = update.tiles[sample] - pool.start
+                filled = 0
+                for tile, position in enumerate(update.tiles[sample]):
+                    annotation = self.split.annotations[update.images[position]]
+                    objects = ~annotation.crowd
+                    where = device, row, slice(filled, filled := filled + np.count_nonzero(objects))
+                    boxes[where] = annotation.boxes[objects] * (images[position]["size"] * 2)
+                    labels[where], tiles[where], valid[where] = annotation.labels[objects], tile, True
+
+        def deal(array: np.ndarray) -> Any:
+            return array.reshape(devices, -1, self.accumulate, *array.shape[2:]).swapaxes(1, 2)
+
+        dealt = Sample(deal(chosen), Truths(deal(boxes), deal(labels), deal(valid)), deal(tiles))
+        return Batch(Canvases(pixels, sizes), dealt, deal(np.array(samples, np.int32)))  # type: ignore[arg-type]

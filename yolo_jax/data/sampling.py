@@ -1,0 +1,99 @@
+"""Which images make up each update: a function of the seed and the step, and not of the devices or hosts."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+GROUP_SIZE = 16  # the most images that share Mosaic partners
+LADDER_SAMPLE = 512  # updates looked at to choose the label capacities
+MIN_CAPACITY = 32
+
+Partners = Literal["none", "shared", "fresh"]
+
+
+class Update(NamedTuple):
+    images: Int[np.ndarray, "decoded"]  # indices in the dataset
+    tiles: Int[np.ndarray, "samples tiles"]  # positions in `images`: a sample's own image, then its partners
+
+
+@dataclass(frozen=True, eq=False)
+class Sampler:
+    """An epoch shows each image at least once. Its last update is filled up from its start."""
+
+    label_counts: Int[np.ndarray, "images"]
+    update_size: int
+    partners: Partners
+    seed: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(len(self.label_counts) / self.update_size)
+
+    def update(self, step: int) -> Update:
+        epoch, index = divmod(step, self.steps_per_epoch)
+        order, size = _shuffled(len(self.label_counts), self.seed, epoch), self.update_size
+        random, samples = np.random.default_rng([self.seed, 1, step]), np.arange(size)
+        if self.partners == "none":
+            return Update(order.take(index * size + samples, mode="wrap"), samples[:, None])
+        if self.partners == "fresh":
+            own = order.take(index * size + samples, mode="wrap")
+            partners = random.integers(len(order), size=(size, 3))
+            return Update(np.column_stack([own, partners]).ravel(), np.arange(4 * size).reshape(size, 4))
+        # A group is shuffled into a ring, and partners are the next three round it: no image meets itself.
+        tiles = np.empty((max(size, 4), 4), int)
+        for group in self._groups():
+            ring = random.permutation(group)
+            tiles[ring] = ring.take(np.arange(len(ring))[:, None] + np.arange(4), mode="wrap")
+        return Update(order.take(index * size + np.arange(len(tiles)), mode="wrap"), tiles[:size])
+
+    def images_used_by(self, samples: range) -> range:
+        """The positions in `Update.images` that these samples may touch. They are the same at every step."""
+        if self.partners == "shared":
+            touched = [group for group in self._groups() if group[0] < samples.stop and group[-1] >= samples.start]
+            return range(touched[0][0], touched[-1][-1] + 1)
+        each = 4 if self.partners == "fresh" else 1
+        return range(each * samples.start, each * samples.stop)
+
+    def capacity(self, update: Update) -> int:
+        """The lowest rung that holds every label of the update's fullest sample."""
+        need = self._need(update)
+        return next(rung for rung in self.ladder if rung >= need)
+
+    @functools.cached_property
+    def ladder(self) -> tuple[int, ...]:
+        """At most three label capacities. The top one holds the worst case, and a lower one must halve the work."""
+        rungs, top = [], _round_up(self._greatest_need())
+        needs = np.array([self._need(self.update(step)) for step in range(LADDER_SAMPLE)])
+        while len(rungs) < 2 and len(needs):
+            rung = _round_up(needs[needs <= 2 * np.quantile(needs, 0.5, method="lower")].max())
+            if 2 * rung > top:
+                break
+            rungs.append(rung)
+            needs = needs[needs > rung]
+        return (*rungs, top)
+
+    def _groups(self) -> list[Int[np.ndarray, "members"]]:
+        decoded = max(self.update_size, 4)
+        return np.array_split(np.arange(decoded), math.ceil(decoded / GROUP_SIZE))
+
+    def _need(self, update: Update) -> int:
+        return int(self.label_counts[update.images[update.tiles]].sum(axis=1).max())
+
+    def _greatest_need(self) -> int:
+        if self.partners != "shared":
+            return int(self.label_counts.max()) * (4 if self.partners == "fresh" else 1)
+        repeats = math.ceil(GROUP_SIZE / len(self.label_counts))  # a group of a tiny dataset holds an image again
+        return int(np.sort(self.label_counts).repeat(repeats)[-4:].sum())
+
+
+@functools.lru_cache(maxsize=4)
+def _shuffled(length: int, seed: int, epoch: int) -> Int[np.ndarray, "length"]:
+    return np.random.default_rng([seed, 0, epoch]).permutation(length)
+
+
+def _round_up(need: int) -> int:
+    return MIN_CAPACITY * max(math.ceil(need / MIN_CAPACITY), 1)

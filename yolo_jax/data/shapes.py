@@ -1,0 +1,48 @@
+"""A generated dataset of coloured shapes, for the demo."""
+
+import cv2
+import numpy as np
+from jaxtyping import Int
+
+from yolo_jax.data.example import Annotation, Split
+
+CLASSES = ("rectangle", "ellipse", "triangle")
+SIDE = 128
+
+
+def generate_shapes(images: int, seed: int) -> Split:
+    """One to four shapes an image, on a dark blotchy ground. Colour says nothing about the class."""
+    random = np.random.default_rng(seed)
+    encoded, annotations = [], []
+    for index in range(images):
+        image = cv2.resize(random.integers(0, 90, (6, 6, 3), np.uint8), (SIDE, SIDE))
+        boxes, labels = _scatter_boxes(random), []
+        for box in boxes:
+            labels.append(random.integers(len(CLASSES)))
+            colour = random.permutation([255, random.integers(256), random.integers(256)]).tolist()
+            cv2.fillPoly(image, [_outline(CLASSES[labels[-1]], box)], colour)
+        encoded.append(cv2.imencode(".png", image)[1].tobytes())
+        no = np.zeros(len(boxes), bool)
+        fractions, areas = (boxes / SIDE).astype(np.float32), np.full(len(boxes), np.nan, np.float32)
+        annotations.append(Annotation(f"{seed}-{index}.png", fractions, np.array(labels, np.int32), no, no, areas))
+    return Split("generated shapes", CLASSES, annotations, encoded.__getitem__)
+
+
+def _scatter_boxes(random: np.random.Generator) -> Int[np.ndarray, "n 4"]:
+    boxes: list[np.ndarray] = []
+    for _ in range(4):
+        size = random.integers(24, 56, 2)
+        corner = random.integers(0, SIDE - size)
+        if not any((corner < other[2:]).all() and (corner + size > other[:2]).all() for other in boxes):
+            boxes.append(np.concatenate([corner, corner + size]))
+    return np.array(boxes)
+
+
+def _outline(shape: str, box: Int[np.ndarray, "4"]) -> Int[np.ndarray, "points 2"]:
+    angles = np.linspace(0, 2 * np.pi, 32, endpoint=False)
+    unit = {
+        "rectangle": np.array([[0, 0], [1, 0], [1, 1], [0, 1]]),
+        "ellipse": (np.column_stack([np.cos(angles), np.sin(angles)]) + 1) / 2,
+        "triangle": np.array([[0.5, 0], [1, 1], [0, 1]]),
+    }[shape]
+    return np.round(box[:2] + unit * (box[2:] - box[:2] - 1)).astype(np.int32)

@@ -1,0 +1,54 @@
+"""Turn a stream of images of any shape into batches of a few shapes, without reading far ahead."""
+
+import collections
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+STRIDE = 32
+SHORT_SIDES = (9 / 16, 3 / 4, 1)  # as shares of the long side: video, photographs, squares
+
+
+def bucket_for(fitted: tuple[int, int], long_side: int) -> tuple[int, int]:
+    """The smallest of five input shapes that holds an image of `fitted` (width, height)."""
+    sides = [STRIDE * math.ceil(long_side * share / STRIDE) for share in SHORT_SIDES]
+    width, height = (next(side for side in sides if side >= needed) for needed in fitted)
+    return width, height
+
+
+def batch_alike(items: Iterable[T], key: Callable[[T], Hashable], size: int) -> Iterator[list[tuple[int, T]]]:
+    """Numbered items, in batches that share a key. A rare key's batch goes short rather than hold up the rest."""
+    patience = 16 * size
+    waiting: dict[Hashable, list[tuple[int, T]]] = {}
+    for number, item in enumerate(items):
+        waiting.setdefault(key(item), []).append((number, item))
+        for due in [name for name, batch in waiting.items() if len(batch) == size or number - batch[0][0] >= patience]:
+            yield waiting.pop(due)
+    yield from waiting.values()
+
+
+def in_order(batches: Iterable[Iterable[tuple[int, T]]]) -> Iterator[T]:
+    """Undo `batch_alike`."""
+    early: dict[int, T] = {}
+    due = 0
+    for batch in batches:
+        early.update(batch)
+        while due in early:
+            yield early.pop(due)
+            due += 1
+
+
+def map_ahead(function: Callable[[T], U], items: Iterable[T], threads: int) -> Iterator[U]:
+    """A lazy, ordered `map` on threads. (`Executor.map` would read all of `items` at once.)"""
+    with ThreadPoolExecutor(threads) as executor:
+        running: collections.deque[Future[U]] = collections.deque()
+        for item in items:
+            running.append(executor.submit(function, item))
+            while running and (len(running) > 2 * threads or running[0].done()):
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()

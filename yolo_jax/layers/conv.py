@@ -1,0 +1,85 @@
+"""Convolution, normalisation and activation: the block that every model repeats."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from yolo_jax.layers.norm import BatchNorm, Features
+
+# U(±1/√fan_in), which YOLOv5 inherits from PyTorch.
+kernel_init = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "leaky": partial(jax.nn.leaky_relu, negative_slope=0.1),
+    "mish": jax.nn.mish,
+    "hardswish": jax.nn.hard_swish,
+    "relu": jax.nn.relu,
+}
+
+
+@dataclass(frozen=True)
+class Style:
+    """What all the blocks of one model share."""
+
+    activation: Callable[[Array], Array] = nn.silu
+    norm: Callable[..., nn.Module] = BatchNorm
+    epsilon: float = 1e-3
+    momentum: float = 0.97
+    axis_name: str | None = None  # the devices that a norm pools over
+    dtype: DTypeLike = jnp.float32  # of activations; parameters and statistics are always float32
+
+
+class ConvBlock(nn.Module):
+    """Given variables from `fold_norms`, it runs as a conv with a bias and no norm."""
+
+    features: int
+    size: int
+    style: Style
+    stride: int = 1
+
+    @nn.compact
+    def __call__(self, x: Features, *, train: bool) -> Features:
+        style = self.style
+        kernel = self.param("kernel", kernel_init, (self.size, self.size, x.shape[-1], self.features))
+        y = convolve(x.astype(style.dtype), kernel.astype(style.dtype), self.stride)
+        if self.has_variable("params", "bias"):
+            y += self.get_variable("params", "bias").astype(style.dtype)
+        else:
+            norm = style.norm(style.epsilon, style.momentum, style.axis_name, name="norm")
+            y = norm(y, train=train, conv_input=x, kernel=kernel)
+        return style.activation(y)
+
+
+def convolve(x: Features, kernel: Float[Array, "size size inputs outputs"], stride: int = 1) -> Features:
+    """Pads all four sides alike, as Darknet and PyTorch do; XLA's "SAME" would not at stride 2."""
+    size = len(kernel)
+    if size == stride == 1:
+        return x @ kernel[0, 0]  # on a CPU, the kernel's gradient is four times as fast this way
+    padding = [((size - 1) // 2,) * 2] * 2
+    return jax.lax.conv_general_dilated(
+        x, kernel, (stride, stride), padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+
+
+def fold_norms(variables: Mapping[str, Any], epsilon: float) -> dict[str, Any]:
+    """Variables for inference alone, with each ConvBlock's norm folded into its kernel. Takes NumPy or JAX arrays."""
+
+    def fold(params: Any, statistics: Any) -> Any:
+        if not isinstance(params, Mapping):
+            return params
+        if params.keys() != {"kernel", "norm"}:
+            return {name: fold(child, statistics.get(name, {})) for name, child in params.items()}
+        gain = params["norm"]["scale"] / (statistics["norm"]["variance"] + epsilon) ** 0.5
+        return {"kernel": params["kernel"] * gain, "bias": params["norm"]["bias"] - gain * statistics["norm"]["mean"]}
+
+    # The statistics stay for any norm that is not part of a ConvBlock.
+    return {**variables, "params": fold(variables["params"], variables.get("batch_stats", {}))}

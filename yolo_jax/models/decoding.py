@@ -1,0 +1,78 @@
+"""From a head's raw outputs to boxes and detections."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Float, Int
+
+from yolo_jax.config import Suppression
+from yolo_jax.ops import Detections, lazy_nms
+
+# (raw x, y, w, h; the cell's top-left corner; the anchor) to a box, all in grid cells.
+BoxDecoder = Callable[[Float[Array, "... 4"], Float[Array, "... 2"], Float[Array, "... 2"]], Float[Array, "... 4"]]
+
+
+@struct.dataclass
+class Level:
+    """One scale of a head's output, with its priors. A slot is a (row, column, anchor), numbered in that order."""
+
+    raw: Float[Array, "*batch height width anchors 5+classes"]  # x, y, w, h, objectness, classes; no activation
+    stride: int = struct.field(pytree_node=False)
+    anchors: tuple[tuple[float, float], ...] = struct.field(pytree_node=False)  # (width, height) in pixels
+    box_decoder: BoxDecoder = struct.field(pytree_node=False)
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """(width, height) in cells."""
+        return self.raw.shape[-3], self.raw.shape[-4]
+
+    @property
+    def slots(self) -> Float[Array, "*batch slots 5+classes"]:
+        return self.raw.reshape(*self.raw.shape[:-4], -1, self.raw.shape[-1])
+
+    def slot_at(self, cells: Int[Array, "... 2"], anchors: Int[Array, "..."]) -> Int[Array, "..."]:
+        return (cells[..., 1] * self.grid[0] + cells[..., 0]) * len(self.anchors) + anchors
+
+    def priors(self, slots: Int[Array, "..."]) -> tuple[Float[Array, "... 2"], Float[Array, "... 2"]]:
+        """The slots' cells (x, y) and anchors (width, height), in grid cells."""
+        cell, anchor = jnp.divmod(slots, len(self.anchors))
+        row, column = jnp.divmod(cell, self.grid[0])
+        return jnp.stack([column, row], axis=-1).astype(float), (jnp.array(self.anchors) / self.stride)[anchor]
+
+    def decode(self, raw: Float[Array, "... 5+classes"], slots: Int[Array, "..."]) -> Float[Array, "... 4"]:
+        """The boxes, in grid cells, that `raw` stands for at `slots`."""
+        return self.box_decoder(raw[..., :4], *self.priors(slots))
+
+    def boxes(self) -> Float[Array, "*batch slots 4"]:
+        """Every slot's box, in grid cells."""
+        return self.decode(self.slots, jnp.arange(self.slots.shape[-2]))
+
+
+def detect(levels: Sequence[Level], settings: Suppression) -> Detections:
+    """A batch's detections, in input pixels.
+
+    A score never exceeds its objectness, so boxes and classes are decoded only for the slots that NMS asks about.
+    """
+
+    def detect_in_image(levels: Sequence[Level]) -> Detections:
+        objectness = jax.nn.sigmoid(jnp.concatenate([level.slots[:, 4] for level in levels]))
+        starts = np.cumsum([0] + [len(level.slots) for level in levels])
+
+        def lookup(indices: Int[Array, "k"]) -> tuple[Float[Array, "k 4"], Float[Array, "k classes"]]:
+            boxes = logits = jnp.zeros(())
+            for level, start in zip(levels, starts, strict=False):
+                slots = jnp.clip(indices - start, 0, len(level.slots) - 1)
+                raw, reached = level.slots[slots], indices[:, None] >= start
+                boxes = jnp.where(reached, level.decode(raw, slots) * level.stride, boxes)
+                logits = jnp.where(reached, raw[:, 5:], logits)
+            return boxes, objectness[indices, None] * jax.nn.sigmoid(logits)
+
+        return lazy_nms(objectness, lookup, settings)
+
+    if len(levels[0].raw) == 1:  # without vmap, loops and conditions skip work for real
+        single = detect_in_image(jax.tree.map(lambda x: x[0], levels))
+        return jax.tree.map(lambda x: x[None], single)
+    return jax.vmap(detect_in_image)(levels)

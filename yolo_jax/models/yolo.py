@@ -1,0 +1,51 @@
+"""The frame that every YOLO shares."""
+
+import math
+from collections.abc import Sequence
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from yolo_jax.config import Anchors
+from yolo_jax.layers.conv import kernel_init
+from yolo_jax.layers.norm import Features
+from yolo_jax.models.decoding import BoxDecoder, Level
+
+
+class Yolo(nn.Module):
+    """Images are RGB in [0, 1], with sides that divide by the largest stride."""
+
+    backbone: nn.Module  # images to feature maps, finest first
+    neck: nn.Module  # feature maps to feature maps
+    head: nn.Module  # feature maps to Levels
+
+    def __call__(self, images: Float[Array, "batch height width 3"], *, train: bool) -> tuple[Level, ...]:
+        return self.head(self.neck(self.backbone(images, train=train), train=train), train=train)
+
+
+class Head(nn.Module):
+    """A 1×1 convolution per level. Its output is float32, whatever the features are."""
+
+    num_classes: int
+    anchors: Anchors
+    strides: tuple[int, ...]
+    box_decoder: BoxDecoder
+
+    @nn.compact
+    def __call__(self, features: Sequence[Features], *, train: bool) -> tuple[Level, ...]:
+        levels = []
+        for index, (x, anchors, stride) in enumerate(zip(features, self.anchors, self.strides, strict=True)):
+            shape = len(anchors), 5 + self.num_classes
+            kernel = self.param(f"kernel{index}", kernel_init, (1, 1, x.shape[-1], math.prod(shape)))
+            bias = self.param(f"bias{index}", lambda _, prior: jnp.array(prior), self._prior(len(anchors), stride))
+            raw = jnp.dot(x, kernel[0, 0].astype(x.dtype), preferred_element_type=jnp.float32) + bias
+            levels.append(Level(raw.reshape(*x.shape[:-1], *shape), stride, anchors, self.box_decoder))
+        return tuple(levels)
+
+    def _prior(self, num_anchors: int, stride: int) -> Float[np.ndarray, "anchors*(5+classes)"]:
+        """Start by expecting 8 objects in a 640 px image, and all classes alike."""
+        objectness = math.log(8 / (640 / stride) ** 2)
+        classes = [math.log(0.6 / (self.num_classes - 0.99999))] * self.num_classes
+        return np.tile(np.array([0, 0, 0, 0, objectness, *classes], np.float32), num_anchors)

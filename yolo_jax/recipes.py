@@ -1,0 +1,123 @@
+"""Fill a Config from a YAML recipe and from overrides, and validate it."""
+
+import dataclasses
+import functools
+import importlib.resources
+import os
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import pydantic
+import yaml
+from etils import epath
+
+from yolo_jax.config import Config, leaf_settings
+from yolo_jax.errors import UserError, nearest
+
+T = TypeVar("T")
+
+BUILT_IN = epath.Path(str(importlib.resources.files("yolo_jax.configs")))
+
+
+def load_config(recipe: epath.PathLike = "yolov5n", overrides: Mapping[str, Any] | None = None, **more: Any) -> Config:
+    """A built-in recipe or a YAML file, then overrides: `load_config("yolov5s", {"augment.flip": 0}, epochs=30)`."""
+    settings = _read_recipe(str(recipe), epath.Path("."), ())
+    return validate(Config, _nest(settings | flatten({**(overrides or {}), **more})), "settings")
+
+
+def validate(kind: type[T], settings: Any, origin: str) -> T:
+    """Settings, as a mapping or already as a `kind`, checked against its annotations."""
+    try:
+        return _adapter(kind).validate_python(settings)
+    except pydantic.ValidationError as failure:
+        error = failure.errors()[0]
+    key, known = ".".join(map(str, error["loc"])), [setting.name for setting in leaf_settings(kind)]
+    if error["type"] == "unexpected_keyword_argument":
+        if isinstance(error["input"], Mapping):
+            key = next(iter(flatten({key: error["input"]})), key)
+        raise UserError(f"{origin}: unknown key '{key}'. Did you mean '{nearest(key, known)}'?")
+    key = next((name for name in known if f"{key}.".startswith(f"{name}.")), key)
+    if key not in known:
+        raise UserError(
+            f"{origin}: '{key}' is a group of settings, not a value. Set one, such as '{nearest(key, known)}'."
+        )
+    raise UserError(f"{origin}: {key} is {error['input']!r}. {error['msg']}.")
+
+
+def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested settings under dotted keys."""
+    flat = {}
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{key}.{inner}": item for inner, item in flatten(value).items()}
+        else:
+            flat[str(key)] = value
+    return flat
+
+
+def to_yaml(config: Config) -> str:
+    """A recipe that gives the same Config."""
+    return yaml.safe_dump(
+        _adapter(Config).dump_python(config, mode="json"), sort_keys=False, allow_unicode=True, default_flow_style=None
+    )
+
+
+def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
+    before, after = flatten(dataclasses.asdict(old)), flatten(dataclasses.asdict(new))
+    return {key: (before[key], after[key]) for key in before if before[key] != after[key]}
+
+
+@functools.cache
+def _adapter(kind: type) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(kind)
+
+
+def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        *groups, name = key.split(".")
+        group = nested
+        for part in groups:
+            if not isinstance(group.get(part), dict):
+                group[part] = {}
+            group = group[part]
+        group[name] = str(value) if isinstance(value, os.PathLike) else value
+    return nested
+
+
+def _read_recipe(name: str, folder: epath.Path, children: tuple[epath.Path, ...]) -> dict[str, Any]:
+    path = _find_recipe(name, folder, children)
+    try:
+        document = yaml.load(path.read_bytes(), _RecipeLoader) or {}
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML. Mend this: {' '.join(str(error).split())}") from error
+    if not isinstance(document, dict):
+        raise UserError(f"{path}: a recipe is made of `key: value` lines.")
+    parent = document.pop("extends", None)
+    # A group whose lines are all commented out is read as None.
+    groups = {setting.name.rpartition(".")[0] for setting in leaf_settings(Config)}
+    own = {key: value for key, value in flatten(document).items() if value is not None or key not in groups}
+    validate(Config, _nest(own), str(path))
+    return (_read_recipe(str(parent), path.parent, (*children, path)) if parent else {}) | own
+
+
+def _find_recipe(name: str, folder: epath.Path, children: tuple[epath.Path, ...]) -> epath.Path:
+    """A file is looked for beside the recipe that extends it, and then among the built-in recipes."""
+    for path in (folder / epath.Path(name).expanduser(), BUILT_IN / f"{name.removesuffix('.yaml')}.yaml"):
+        if path.exists() and not path.is_dir() and path.resolve() not in [child.resolve() for child in children]:
+            return path
+    place = f"{children[-1]}: extends: " if children else ""
+    built_in = ", ".join(sorted(path.stem for path in BUILT_IN.glob("*.yaml")))
+    raise UserError(f"{place}no recipe '{name}' (or it extends itself). Name a YAML file, or one of {built_in}.")
+
+
+class _RecipeLoader(yaml.SafeLoader):
+    """PyYAML would let the later of two equal keys win, and drop the other's settings in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats the key '{key.value}'")
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)

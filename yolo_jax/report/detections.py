@@ -1,0 +1,53 @@
+"""What `predict` prints and writes."""
+
+import collections
+import contextlib
+import itertools
+import json
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from etils import epath
+from tqdm import tqdm
+
+from yolo_jax.inference import Found, Unreadable
+from yolo_jax.inference.inputs import read_pixels
+
+logger = logging.getLogger(__name__)
+
+
+def report_detections(results: Iterator[Found | Unreadable], out: str | None, *, draw: bool) -> tuple[int, int]:
+    """Write `out`/detections.jsonl, or print a summary of each image. Gives the counts of all and of unreadable images."""
+    results = itertools.chain([next(results)], results)  # a job that can't start leaves earlier results alone
+    folder, images, unreadable = epath.Path(out or "."), 0, 0
+    if out:
+        (folder / "pictures" if draw else folder).mkdir(parents=True, exist_ok=True)
+    with (folder / "detections.jsonl").open("w") if out else contextlib.nullcontext() as file:
+        for images, result in enumerate(tqdm(results, unit=" images", disable=None if out else True, leave=False), 1):
+            if file:
+                file.write(json.dumps(as_record(result)) + "\n")
+            if isinstance(result, Unreadable):
+                logger.warning(result.error)
+                unreadable += 1
+            elif draw:
+                _draw(result, folder / "pictures" / f"{images:06d}-{epath.Path(str(result.image)).stem}.jpg")
+            elif not file:
+                counts = ", ".join(f"{count} {name}" for name, count in collections.Counter(result.names).items())
+                print(f"{result.image}: {counts or 'nothing found'}")
+    if out:
+        logger.info("%d images: %s", images, folder / "detections.jsonl")
+    return images, unreadable
+
+
+def as_record(result: Found | Unreadable) -> dict[str, Any]:
+    if isinstance(result, Unreadable):
+        return vars(result)
+    boxes, scores = result.boxes.astype(float).round(3), result.scores.astype(float).round(6)
+    return vars(result) | {"boxes": boxes.tolist(), "scores": scores.tolist(), "labels": result.labels.tolist()}
+
+
+def _draw(found: Found, path: epath.Path) -> None:
+    from yolo_jax.report.pictures import draw_found, save_picture  # slow to import, and rarely needed
+
+    save_picture(path, draw_found(read_pixels(str(found.image)), found))

@@ -1,0 +1,64 @@
+"""Images with their boxes drawn on."""
+
+import colorsys
+import functools
+import io
+import math
+from collections.abc import Iterable, Sequence
+
+import matplotlib
+import numpy as np
+from etils import epath
+from jaxtyping import Float
+from PIL import Image, ImageDraw, ImageFont
+
+from yolo_jax.data.fitting import Pixels, fitted_size
+from yolo_jax.inference import Found
+from yolo_jax.ops import Truths
+
+MOST_PICTURES = 16  # on one sheet
+SMALLEST_SIDE = 320  # a smaller training sample is enlarged, so that its labels can be read
+
+
+def draw_found(image: Pixels, found: Found, *, above: float = 0.0, long_side: int | None = None) -> Image.Image:
+    rows = zip(found.boxes, found.labels, found.names, found.scores, strict=True)
+    marks = [(box, label, f"{name} {score:.2f}") for box, label, name, score in rows if score > above]
+    return _draw(image, reversed(marks), long_side or max(image.shape))
+
+
+def draw_truths(image: Float[np.ndarray, "size size 3"], truths: Truths, classes: Sequence[str]) -> Image.Image:
+    marks = [(box, label, classes[label]) for box, label, valid in zip(*map(np.asarray, truths), strict=True) if valid]
+    return _draw((image * 255).round().astype(np.uint8), marks, max(len(image), SMALLEST_SIDE))
+
+
+def save_sheet(path: epath.Path, pictures: Sequence[Image.Image]) -> None:
+    columns = math.ceil(math.sqrt(len(pictures)))
+    width, height = np.max([picture.size for picture in pictures], axis=0) + 4
+    sheet = Image.new("RGB", (columns * width, math.ceil(len(pictures) / columns) * height), "white")
+    for index, picture in enumerate(pictures):
+        sheet.paste(picture, (index % columns * width + 2, index // columns * height + 2))
+    save_picture(path, sheet)
+
+
+def save_picture(path: epath.Path, picture: Image.Image) -> None:
+    encoded = io.BytesIO()
+    picture.save(encoded, "JPEG", quality=90)
+    path.write_bytes(encoded.getvalue())
+
+
+def _draw(image: Pixels, marks: Iterable[tuple[np.ndarray, int, str]], long_side: int) -> Image.Image:
+    picture = Image.fromarray(image).resize(fitted_size(image, long_side))
+    pen, zoom, text_size = ImageDraw.Draw(picture), long_side / max(image.shape[:2]), max(long_side // 50, 10)
+    for box, label, text in marks:
+        colour = tuple(round(255 * part) for part in colorsys.hsv_to_rgb(label * 0.618 % 1, 0.7, 1))
+        left, top, right, bottom = (box * zoom).tolist()
+        pen.rectangle((left, top, right, bottom), outline=colour, width=max(long_side // 300, 1))
+        corner = left, max(top - text_size, 0)
+        pen.rectangle(pen.textbbox(corner, text, _font(text_size)), fill=colour)
+        pen.text(corner, text, "black", _font(text_size))
+    return picture
+
+
+@functools.cache
+def _font(size: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(f"{matplotlib.get_data_path()}/fonts/ttf/DejaVuSans.ttf", size)

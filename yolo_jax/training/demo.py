@@ -1,0 +1,19 @@
+"""The demo's dataset: generated shapes, kept as a TFDS dataset in the user's cache."""
+
+import dataclasses
+import logging
+
+from yolo_jax.machine import cache_folder
+from yolo_jax.config import Config
+from yolo_jax.data.convert import write_tfds
+from yolo_jax.data.shapes import generate_shapes
+
+logger = logging.getLogger(__name__)
+
+
+def with_demo_data(config: Config) -> Config:
+    folder = cache_folder() / "demo" / "shapes"
+    logger.info("No --data, so this is the demo: generated shapes, in %s", folder)
+    if not folder.exists():
+        write_tfds({"train": generate_shapes(512, seed=0), "validation": generate_shapes(64, seed=1)}, folder)
+    return dataclasses.replace(config, data=str(folder))

@@ -1,0 +1,66 @@
+"""The weight update and the weights' moving average. Every schedule is a traced function of the step."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, Int
+
+from yolo_jax import config
+
+Step = Int[Array, ""] | int
+Scalar = Float[Array, ""]
+
+# YOLOv5's warm-up for SGD: biases start at ten times the peak rate, and momentum starts low.
+WARMUP_BIAS_RATE, WARMUP_MOMENTUM = 10.0, 0.8
+ADAM_BETA2, ADAM_EPSILON = 0.99, 1e-8
+EMA_RAMP = 5  # the decay approaches its value five times as fast as the average forgets
+
+
+@dataclass(frozen=True)
+class Optimiser:
+    settings: config.Optimiser  # with no `auto` left
+    steps: int
+
+    def init(self, params: Any) -> optax.OptState:
+        return self._transformation(0).init(params)
+
+    def update(self, step: Step, gradients: Any, state: optax.OptState, params: Any) -> tuple[Any, optax.OptState]:
+        """New parameters and state."""
+        directions, state = self._transformation(step).update(gradients, state, params)
+        rate = self.rate(step)
+        bias_rate = self.rate(step, start=WARMUP_BIAS_RATE) if self.settings.kind == "sgd" else rate
+
+        def descend(path: Any, value: Array, direction: Array) -> Array:
+            return value - (bias_rate if path[-1].key.startswith("bias") else rate) * direction
+
+        return jax.tree.map_with_path(descend, params, directions), state
+
+    def rate(self, step: Step, start: float = 0.0) -> Scalar:
+        """From `start` times the peak, through the warm-up, onto a curve that falls over the whole run."""
+        progress = step / self.steps
+        remaining = 1 - progress if self.settings.schedule == "linear" else (1 + jnp.cos(jnp.pi * progress)) / 2
+        share = self.settings.final_rate + (1 - self.settings.final_rate) * remaining
+        return float(self.settings.rate) * self._warm_up(step, start, share)
+
+    def average(self, step: Step, average: Any, variables: Any) -> Any:
+        """The moving average after this step. Its decay starts at 0, so the first weights are soon forgotten."""
+        decay = float(self.settings.ema_decay)
+        decay *= -jnp.expm1(-EMA_RAMP * (1 - decay) * (step + 1))
+        return optax.incremental_update(variables, average, 1 - decay)
+
+    def _warm_up(self, step: Step, start: float, end: Scalar | float) -> Scalar:
+        return start + (end - start) * jnp.minimum((step + 1) / (int(self.settings.warmup_steps) + 1), 1)
+
+    def _transformation(self, step: Step) -> optax.GradientTransformation:
+        settings = self.settings
+        clip = optax.clip_by_global_norm(float(settings.clip))
+        decay = optax.add_decayed_weights(
+            float(settings.decay), lambda params: jax.tree.map(lambda x: x.ndim > 1, params)
+        )
+        if settings.kind == "sgd":
+            momentum = self._warm_up(step, min(WARMUP_MOMENTUM, settings.momentum), settings.momentum)
+            return optax.chain(clip, decay, optax.trace(momentum, nesterov=True))
+        return optax.chain(clip, optax.scale_by_adam(settings.momentum, ADAM_BETA2, ADAM_EPSILON), decay)

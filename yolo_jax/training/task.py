@@ -1,0 +1,32 @@
+"""All that the step and the loop know about what is being learned."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
+
+import flax.linen as nn
+from jaxtyping import Array, Float, Key
+
+from yolo_jax.data.loader import Batch
+from yolo_jax.losses import Term
+
+
+class Objective(Protocol):
+    """A task's pure half, which runs inside the compiled step."""
+
+    @property
+    def model(self) -> nn.Module: ...
+
+    def prepare(self, key: Key[Array, ""], shared: Any, sample: Any, progress: Float[Array, ""]) -> tuple[Array, Any]:
+        """One sample's input and targets."""
+
+    def loss(self, outputs: Any, targets: Any) -> Mapping[str, Term]: ...
+
+
+class Task(Protocol):
+    @property
+    def objective(self) -> Objective: ...
+
+    def batches(self, start: int, stop: int) -> Iterator[Batch]: ...
+
+    def evaluate(self, variables: dict[str, Any]) -> dict[str, float]:
+        """Metrics by name. The model with the highest `fitness` is kept."""

@@ -1,0 +1,52 @@
+"""The project's own model file: NumPy's .npz, with one array a variable and a JSON description."""
+
+import dataclasses
+import io
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+from etils import epath
+from flax import traverse_util
+
+from yolo_jax.config import Model
+from yolo_jax.errors import UserError
+from yolo_jax.models import ModelSpec
+from yolo_jax.recipes import validate
+
+FORMAT_VERSION = 1
+DESCRIPTION = "yolo_jax"
+
+
+class Weights(NamedTuple):
+    spec: ModelSpec
+    variables: dict[str, Any]  # `params` and `batch_stats`, not folded
+
+
+def save_model(path: epath.PathLike, weights: Weights) -> None:
+    arrays: dict[str, Any] = traverse_util.flatten_dict(weights.variables, sep="/")
+    arrays[DESCRIPTION] = json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(weights.spec)})
+    content = io.BytesIO()
+    np.savez(content, **arrays)
+    replace_file(epath.Path(path), content.getvalue())
+
+
+def replace_file(path: epath.Path, content: bytes) -> None:
+    """Whenever the process dies, the file is the old one or the new one, whole."""
+    partial = path.with_name(f"{path.name}.partial")
+    partial.write_bytes(content)
+    partial.replace(path)
+
+
+def read_saved_model(content: bytes, path: epath.Path) -> Weights:
+    arrays = dict(np.load(io.BytesIO(content), allow_pickle=False))
+    description = json.loads(arrays.pop(DESCRIPTION).item())
+    check_format_version(description.pop("format_version"), FORMAT_VERSION, path)
+    description["architecture"] = validate(Model, description["architecture"], str(path))
+    description["classes"] = tuple(description["classes"])
+    return Weights(ModelSpec(**description), traverse_util.unflatten_dict(arrays, sep="/"))
+
+
+def check_format_version(found: int, known: int, path: epath.Path) -> None:
+    if found > known:
+        raise UserError(f"{path} has format version {found}, and this release reads up to {known}. Upgrade yolo-jax.")
