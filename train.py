@@ -1,8 +1,6 @@
 """The same as `yolo-jax train`. With no arguments, it runs the demo."""
 
-import sys
-
-from yolo_jax.cli import main
+from yolo_jax.cli import start
 
 if __name__ == "__main__":
-    sys.exit(main(["train", *sys.argv[1:]]))
+    start("train")

@@ -1,5 +1,3 @@
-import sys
+from yolo_jax.cli import start
 
-from yolo_jax.cli import main
-
-sys.exit(main())
+start()

@@ -3,17 +3,24 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from yolo_jax.cli import convert, evaluate, predict, train
 from yolo_jax.cli.flags import refuse_unknown
-from yolo_jax.cli.process import log_to_terminal
+from yolo_jax.cli.process import log_to_terminal, restart_with_huge_pages
 from yolo_jax.errors import UserError
 
 COMMANDS = {"train": train, "eval": evaluate, "predict": predict, "convert": convert}
 INTERRUPTED = 130
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def start(*first: str) -> NoReturn:
+    """Be the whole process: run `first` and then the command line's arguments."""
+    restart_with_huge_pages()
+    sys.exit(main([*first, *sys.argv[1:]]))
+
+
+def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("yolo-jax", description="Train, evaluate and run YOLO object detectors.")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in COMMANDS.items():

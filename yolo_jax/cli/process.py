@@ -1,27 +1,35 @@
 """Settings of the whole process. The command makes them; the library never does."""
 
 import contextlib
-import ctypes
 import logging
 import os
 import platform
+import sys
 from collections.abc import Iterator
+
+from tqdm import tqdm
 
 from yolo_jax.machine import cache_folder, usable_cores
 
-M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+HUGE_PAGES = "glibc.malloc.hugetlb"
+
+
+class _AboveProgressBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(self.format(record), sys.stderr)
 
 
 @contextlib.contextmanager
 def log_to_terminal() -> Iterator[None]:
-    from tqdm.contrib.logging import logging_redirect_tqdm
-
-    logger = logging.getLogger("yolo_jax")
+    logger, handler = logging.getLogger("yolo_jax"), _AboveProgressBars()
     logger.setLevel(logging.INFO)
-    logger.propagate = False
-    with logging_redirect_tqdm([logger]):
+    logger.addHandler(handler)
+    logger.propagate = False  # TFDS and Orbax give the root logger a handler of their own
+    try:
         yield
-    logger.propagate = True
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = True
 
 
 def cache_compilations() -> None:
@@ -41,8 +49,12 @@ def use_a_device_per_core() -> None:
         jax.config.update("jax_num_cpu_devices", usable_cores())
 
 
-def keep_freed_memory() -> None:
-    """XLA frees a CPU step's workspace after every call, and glibc would have the kernel clear it anew each time."""
-    if platform.libc_ver()[0] == "glibc":
-        for option, value in ((M_MMAP_MAX, 0), (M_TRIM_THRESHOLD, -1), (M_ARENA_MAX, 1)):
-            ctypes.CDLL(None).mallopt(option, value)
+def restart_with_huge_pages() -> None:
+    """XLA maps a CPU step's workspace anew at every call. In 4 KiB pages, that takes a third of a training step.
+
+    glibc reads this setting only as a process starts. A user's own value for it is left alone.
+    """
+    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    if platform.libc_ver()[0] == "glibc" and HUGE_PAGES not in tunables:
+        tunables = f"{tunables}:{HUGE_PAGES}=1".lstrip(":")
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": tunables})

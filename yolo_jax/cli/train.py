@@ -3,7 +3,7 @@
 import argparse
 
 from yolo_jax.cli.flags import add_settings, given_settings
-from yolo_jax.cli.process import cache_compilations, keep_freed_memory, use_a_device_per_core
+from yolo_jax.cli.process import cache_compilations, use_a_device_per_core
 from yolo_jax.config import Config
 
 
@@ -15,7 +15,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    keep_freed_memory()
     use_a_device_per_core()
     cache_compilations()
 

@@ -72,6 +72,8 @@ def load(weights: epath.PathLike, *, model: ModelBuilder | None = None, **settin
 class Detector:
     """A model with its norms folded. It compiles once for each input shape and device that it meets."""
 
+    warn_at_limit = True
+
     def __init__(self, weights: Weights, settings: Inference | None = None, model: ModelBuilder | None = None) -> None:
         self.spec, self.settings = weights.spec, settings or Inference()
         self.classes = self.spec.classes
@@ -111,7 +113,7 @@ class Detector:
         for result in in_order(map_ahead(self._run_batch, enumerate(batches), in_flight)):
             full += isinstance(result, Found) and len(result.scores) == self.settings.max_boxes
             yield result
-        if full:
+        if full and self.warn_at_limit:
             logger.warning("%d images reached the limit of %d detections (max_boxes).", full, self.settings.max_boxes)
 
     def _fit(self, source: Source) -> _Fitted | Unreadable:

@@ -3,7 +3,7 @@
 import flax.linen as nn
 import jax.numpy as jnp
 
-from yolo_jax.layers.conv import ConvBlock, Style
+from yolo_jax.layers.block import ConvBlock, Style
 from yolo_jax.layers.norm import Features
 
 

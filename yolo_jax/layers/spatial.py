@@ -1,10 +1,9 @@
 """Pooling and upsampling."""
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 
-from yolo_jax.layers.conv import ConvBlock, Style
+from yolo_jax.layers.block import ConvBlock, Style
 from yolo_jax.layers.norm import Features
 
 
@@ -15,16 +14,7 @@ def upsample(x: Features) -> Features:
 
 def max_pool(x: Features, size: int) -> Features:
     """Stride 1, keeping the height and width. Rows and then columns: 2·size comparisons in place of size²."""
-    for axis in (1, 2):
-        padding = [(0, 0)] * x.ndim
-        padding[axis] = ((size - 1) // 2, size // 2)
-        padded = jnp.pad(x, padding, constant_values=-jnp.inf)
-        length = x.shape[axis]
-        x = jax.lax.slice_in_dim(padded, 0, length, axis=axis)
-        for shift in range(1, size):
-            shifted = jax.lax.slice_in_dim(padded, shift, shift + length, axis=axis)
-            x = jnp.where(shifted > x, shifted, x)
-    return x
+    return nn.max_pool(nn.max_pool(x, (size, 1), padding="SAME"), (1, size), padding="SAME")
 
 
 class SPPF(nn.Module):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from yolo_jax.config import Precision
-from yolo_jax.layers.conv import ACTIVATIONS, Style
+from yolo_jax.layers.block import ACTIVATIONS, Style
 from yolo_jax.models.spec import ModelSpec
 from yolo_jax.models.yolov5 import yolov5
 

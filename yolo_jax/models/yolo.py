@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from yolo_jax.config import Anchors
-from yolo_jax.layers.conv import kernel_init
+from yolo_jax.layers.block import kernel_init
 from yolo_jax.layers.norm import Features
 from yolo_jax.models.decoding import BoxDecoder, Level
 

@@ -7,6 +7,7 @@ from etils import epath
 from flax import serialization
 from orbax.checkpoint import v1 as orbax
 
+from yolo_jax.errors import UserError
 from yolo_jax.training.step import TrainState
 from yolo_jax.weights.saved import check_format_version
 
@@ -31,10 +32,8 @@ class Checkpoints:
     def save(self, checkpoint: Checkpoint) -> None:
         """Returns as soon as the state is on the host."""
         state = jax.device_get(checkpoint.state)
-        parts = {
-            "state": serialization.to_state_dict(state),
-            "run": {"format_version": FORMAT_VERSION, "best": checkpoint.best},
-        }
+        run = {"format_version": FORMAT_VERSION, "best": checkpoint.best, "layout": _layout(state)}
+        parts = {"state": serialization.to_state_dict(state), "run": run}
         self._checkpointer.save_checkpointables_async(int(state.step), parts, force=True)
 
     def latest(self, template: TrainState) -> Checkpoint | None:
@@ -42,8 +41,18 @@ class Checkpoints:
             return None
         parts = self._checkpointer.load_checkpointables()
         check_format_version(parts["run"]["format_version"], FORMAT_VERSION, self._folder)
+        if parts["run"]["layout"] != _layout(template):
+            raise UserError(
+                f"{self._folder} was saved by a model with other variables. Restore it, or choose another --out."
+            )
         return Checkpoint(serialization.from_state_dict(template, parts["state"]), parts["run"]["best"])
 
     def close(self) -> None:
         """Waits for the last save."""
         self._checkpointer.close()
+
+
+def _layout(state: TrainState) -> dict[str, list[Any]]:
+    """The names and shapes of the arrays that each vector holds, in order."""
+    groups = (*state.params.layout, *state.statistics.layout)
+    return {group: [["/".join(path), list(shape)] for path, shape in members] for group, members in groups}

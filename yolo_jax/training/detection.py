@@ -95,4 +95,6 @@ class DetectionTask:
 
     def _detector(self, variables: dict[str, Any]) -> Detector:
         settings: Inference = dataclasses.replace(EVALUATION, precision=self.config.precision)
-        return Detector(Weights(self.spec, variables), settings, self.builder)
+        detector = Detector(Weights(self.spec, variables), settings, self.builder)
+        detector.warn_at_limit = False  # here it is part of the protocol, and not the user's to set
+        return detector

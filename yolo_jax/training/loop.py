@@ -56,11 +56,11 @@ class Loop:
                 line = self._train_epoch(epoch, progress)
                 state: TrainState = jax.device_get(self._state)
                 if epoch % self.config.validate_every == 0 or epoch == self.config.epochs:
-                    metrics = self.task.evaluate(state.average)
+                    metrics = self.task.evaluate(state.averaged_variables())
                     line |= metrics
                     if metrics["fitness"] >= best.get("fitness", -math.inf):
                         best = {"epoch": epoch, **metrics}
-                        self.save_best(state.average)
+                        self.save_best(state.averaged_variables())
                 self.folder.log(line)
                 self.checkpoints.save(Checkpoint(state, best))
                 logger.info(describe_epoch(line, self.config.epochs))

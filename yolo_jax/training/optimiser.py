@@ -9,6 +9,7 @@ import optax
 from jaxtyping import Array, Float, Int
 
 from yolo_jax import config
+from yolo_jax.training.packing import Packed
 
 Step = Int[Array, ""] | int
 Scalar = Float[Array, ""]
@@ -24,19 +25,21 @@ class Optimiser:
     settings: config.Optimiser  # with no `auto` left
     steps: int
 
-    def init(self, params: Any) -> optax.OptState:
-        return self._transformation(0).init(params)
+    def init(self, params: Packed) -> optax.OptState:
+        return self._transformation(0).init(params.vectors)
 
-    def update(self, step: Step, gradients: Any, state: optax.OptState, params: Any) -> tuple[Any, optax.OptState]:
+    def update(
+        self, step: Step, gradients: Packed, state: optax.OptState, params: Packed
+    ) -> tuple[Packed, optax.OptState]:
         """New parameters and state."""
-        directions, state = self._transformation(step).update(gradients, state, params)
-        rate = self.rate(step)
-        bias_rate = self.rate(step, start=WARMUP_BIAS_RATE) if self.settings.kind == "sgd" else rate
-
-        def descend(path: Any, value: Array, direction: Array) -> Array:
-            return value - (bias_rate if path[-1].key.startswith("bias") else rate) * direction
-
-        return jax.tree.map_with_path(descend, params, directions), state
+        directions: Any
+        directions, state = self._transformation(step).update(gradients.vectors, state, params.vectors)
+        starts = {"biases": WARMUP_BIAS_RATE} if self.settings.kind == "sgd" else {}
+        vectors = {
+            group: vector - self.rate(step, starts.get(group, 0.0)) * directions[group]
+            for group, vector in params.vectors.items()
+        }
+        return Packed(vectors, params.layout), state
 
     def rate(self, step: Step, start: float = 0.0) -> Scalar:
         """From `start` times the peak, through the warm-up, onto a curve that falls over the whole run."""
@@ -58,7 +61,7 @@ class Optimiser:
         settings = self.settings
         clip = optax.clip_by_global_norm(float(settings.clip))
         decay = optax.add_decayed_weights(
-            float(settings.decay), lambda params: jax.tree.map(lambda x: x.ndim > 1, params)
+            float(settings.decay), lambda groups: {name: name == "kernels" for name in groups}
         )
         if settings.kind == "sgd":
             momentum = self._warm_up(step, min(WARMUP_MOMENTUM, settings.momentum), settings.momentum)

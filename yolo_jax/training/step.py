@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, Key
 from yolo_jax.data.loader import Batch
 from yolo_jax.losses import reduce_terms
 from yolo_jax.training.optimiser import Optimiser
+from yolo_jax.training.packing import Packed
 from yolo_jax.training.task import Objective
 
 Variables = dict[str, Any]
@@ -19,9 +20,14 @@ class TrainState(NamedTuple):
     """Everything that a run needs to go on. Every leaf is the same on all devices."""
 
     step: Int[Array, ""]
-    variables: Variables  # `params`, and the norms' statistics
+    params: Packed
+    statistics: Packed  # the norms' collections
     optimiser: optax.OptState
-    average: Variables  # the moving average of `variables`: what is validated and saved
+    average: tuple[Packed, Packed]  # the moving average of params and statistics
+
+    def averaged_variables(self) -> Variables:
+        """What is validated and saved."""
+        return self.average[0].unpack() | self.average[1].unpack()
 
 
 class Measurements(NamedTuple):
@@ -32,7 +38,9 @@ class Measurements(NamedTuple):
 
 
 def first_state(variables: Variables, optimiser: Optimiser) -> TrainState:
-    return TrainState(jnp.zeros((), jnp.int32), variables, optimiser.init(variables["params"]), variables)
+    params = Packed.of({"params": variables["params"]})
+    statistics = Packed.of({name: tree for name, tree in variables.items() if name != "params"})
+    return TrainState(jnp.zeros((), jnp.int32), params, statistics, optimiser.init(params), (params, statistics))
 
 
 def train_step(
@@ -46,44 +54,42 @@ def train_step(
 ) -> tuple[TrainState, Measurements]:
     """`batch` is one device's share, and `key` is the run's. An update that is not finite changes only the step."""
     key, progress = jax.random.fold_in(key, state.step), state.step / optimiser.steps
-    gradients, statistics, terms = accumulate_gradients(objective, state.variables, batch, key, progress, axis_name)
-    params, optimiser_state = optimiser.update(state.step, gradients, state.optimiser, state.variables["params"])
-    variables = {"params": params, **statistics}
-    updated = TrainState(
-        state.step, variables, optimiser_state, optimiser.average(state.step, state.average, variables)
-    )
+    gradients, statistics, terms = accumulate_gradients(objective, state, batch, key, progress, axis_name)
+    params, optimiser_state = optimiser.update(state.step, gradients, state.optimiser, state.params)
+    average = optimiser.average(state.step, state.average, (params, statistics))
 
     gradient_norm = optax.tree.norm(gradients)
-    applied = jnp.isfinite(gradient_norm + optax.tree.sum((terms, statistics)))
-    kept = optax.tree.where(applied, updated, state)
+    applied = jnp.isfinite(gradient_norm + optax.tree.sum((terms, params, statistics)))
+    kept = optax.tree.where(applied, TrainState(state.step, params, statistics, optimiser_state, average), state)
     return kept._replace(step=state.step + 1), Measurements(terms, gradient_norm, optimiser.rate(state.step), applied)
 
 
 def accumulate_gradients(
     objective: Objective,
-    variables: Variables,
+    state: TrainState,
     batch: Batch,
     key: Key[Array, ""],
     progress: Float[Array, ""],
     axis_name: str | None,
-) -> tuple[Any, Variables, dict[str, Float[Array, ""]]]:
+) -> tuple[Packed, Packed, dict[str, Float[Array, ""]]]:
     """The mean gradient over all mini-batches and devices, the norms' new statistics, and the mean of each term."""
-    params, statistics = variables["params"], {name: tree for name, tree in variables.items() if name != "params"}
 
-    def loss(params: Any, statistics: Variables, inputs: Array, targets: Any) -> tuple[Array, Any]:
-        outputs, statistics = objective.model.apply(
-            {"params": params, **statistics}, inputs, train=True, mutable=list(statistics)
+    def loss(params: Packed, statistics: Variables, inputs: Array, targets: Any) -> tuple[Array, Any]:
+        outputs, updated = objective.model.apply(
+            params.unpack() | statistics, inputs, train=True, mutable=list(statistics)
         )
         terms = reduce_terms(objective.loss(outputs, targets), axis_name)
-        return optax.tree.sum(terms), (statistics, terms)
+        return optax.tree.sum(terms), (Packed.of(updated), terms)
 
-    def add_mini_batch(carry: tuple[Any, Variables], mini_batch: tuple[Any, Array]) -> tuple[Any, Any]:
+    def add_mini_batch(carry: tuple[Packed, Packed], mini_batch: tuple[Any, Array]) -> tuple[Any, Any]:
         total, statistics = carry
         inputs, targets = prepare_mini_batch(objective, key, batch.shared, *mini_batch, progress)
-        gradients, (statistics, terms) = jax.grad(loss, has_aux=True)(params, statistics, inputs, targets)
+        gradients, (statistics, terms) = jax.grad(loss, has_aux=True)(
+            state.params, statistics.unpack(), inputs, targets
+        )
         return (optax.tree.add(total, gradients), statistics), terms
 
-    start = optax.tree.zeros_like(params), statistics
+    start = optax.tree.zeros_like(state.params), state.statistics
     (total, statistics), terms = jax.lax.scan(add_mini_batch, start, (batch.samples, batch.positions))
     gradients = optax.tree.scale(1 / len(batch.positions), total)
     if axis_name is not None:

@@ -13,6 +13,7 @@ import numpy as np
 from etils import epath
 
 from yolo_jax.data.example import Annotation, Problem
+from yolo_jax.machine import cache_folder
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ def fingerprint(paths: Iterable[epath.Path]) -> str:
 
 def cached_arrays(key: str, compute: Callable[[], Arrays]) -> Arrays:
     """The cache only saves time: a damaged entry is made again, and a folder that can't be written is no error."""
-    path = epath.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "yolo_jax" / f"{key}.npz"
+    path = epath.Path(cache_folder()) / "indexes" / f"{key}.npz"
     try:
         with path.open("rb") as file:
             return dict(np.load(file))

@@ -9,8 +9,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
+from yolo_jax.layers.convolution import convolve
 from yolo_jax.layers.norm import BatchNorm, Features
 
 # U(±1/√fan_in), which YOLOv5 inherits from PyTorch.
@@ -57,17 +58,6 @@ class ConvBlock(nn.Module):
             norm = style.norm(style.epsilon, style.momentum, style.axis_name, name="norm")
             y = norm(y, train=train, conv_input=x, kernel=kernel)
         return style.activation(y)
-
-
-def convolve(x: Features, kernel: Float[Array, "size size inputs outputs"], stride: int = 1) -> Features:
-    """Pads all four sides alike, as Darknet and PyTorch do; XLA's "SAME" would not at stride 2."""
-    size = len(kernel)
-    if size == stride == 1:
-        return x @ kernel[0, 0]  # on a CPU, the kernel's gradient is four times as fast this way
-    padding = [((size - 1) // 2,) * 2] * 2
-    return jax.lax.conv_general_dilated(
-        x, kernel, (stride, stride), padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
-    )
 
 
 def fold_norms(variables: Mapping[str, Any], epsilon: float) -> dict[str, Any]:

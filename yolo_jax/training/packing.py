@@ -1,0 +1,51 @@
+"""A model's hundreds of small arrays as a few long vectors.
+
+The optimiser, the average over devices and a checkpoint then handle a few arrays in place of a thousand, which halves
+the time that the step takes to compile.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+from flax import struct, traverse_util
+from jaxtyping import Array, Shaped
+
+Member = tuple[tuple[str, ...], tuple[int, ...]]  # an array's path in the tree, and its shape
+
+
+@struct.dataclass
+class Packed:
+    """A pytree with a vector for each group: the parameters' `kernels`, `biases` and `scales`, or one for each dtype."""
+
+    vectors: dict[str, Shaped[Array, "_"]]
+    layout: tuple[tuple[str, tuple[Member, ...]], ...] = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, tree: Mapping[str, Any]) -> Self:
+        """Pack collections of variables, which are NumPy or JAX arrays."""
+        groups: dict[str, dict[tuple[str, ...], Any]] = {}
+        for path, array in sorted(traverse_util.flatten_dict(tree).items()):
+            groups.setdefault(_group(path, array), {})[path] = array
+        vectors = {name: _join([array.ravel() for array in group.values()]) for name, group in groups.items()}
+        layout = tuple((name, tuple((path, x.shape) for path, x in group.items())) for name, group in groups.items())
+        return cls(vectors, layout)
+
+    def unpack(self) -> dict[str, Any]:
+        arrays = {}
+        for name, members in self.layout:
+            vector, ends = self.vectors[name], np.cumsum([math.prod(shape) for _, shape in members])
+            parts = vector.__array_namespace__().split(vector, ends[:-1])
+            arrays |= {path: part.reshape(shape) for (path, shape), part in zip(members, parts, strict=True)}
+        return traverse_util.unflatten_dict(arrays)
+
+
+def _group(path: tuple[str, ...], array: Array) -> str:
+    if path[0] != "params":
+        return array.dtype.name
+    return "kernels" if array.ndim > 1 else "biases" if path[-1].startswith("bias") else "scales"
+
+
+def _join(vectors: list[Any]) -> Any:
+    return vectors[0].__array_namespace__().concatenate(vectors)
