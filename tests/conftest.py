@@ -3,11 +3,39 @@ from pathlib import Path
 
 import jax
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
+
+from yolo_jax.data.convert import write_tfds
+from yolo_jax.data.shapes import generate_shapes
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
 
 SHARED = Path(os.environ.get("YOLO_JAX_SHARED", Path(__file__).parents[2] / "shared")).resolve()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Tests share compilations with each other, and nothing with the user's cache."""
+    folder = tmp_path_factory.mktemp("cache")
+    jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
+    compilation_cache.reset_cache()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(folder))
+        yield
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """A small TFDS dataset."""
+    folder = tmp_path_factory.mktemp("data") / "shapes"
+    write_tfds({"train": generate_shapes(30, seed=0), "validation": generate_shapes(6, seed=1)}, folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def yolov5n(shared):
+    return shared / "weights" / "yolov5n.pt"
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -54,7 +54,7 @@ class Loss(Settings):
     box: Annotated[Literal["iou", "giou", "diou", "ciou"], "the box loss"] = "ciou"
     box_gain: Annotated[NonNegative | Auto, "auto is the box loss's own"] = "auto"
     objectness_gain: Annotated[NonNegative, "at 640 px"] = 1.0
-    class_gain: Annotated[NonNegative, "for 80 classes"] = 0.5
+    class_gain: Annotated[NonNegative | Auto, "for 80 classes; auto is 0.5, raised for fewer classes"] = "auto"
     anchor_ratio: Annotated[float, Gt(1), "a truth matches the anchors within this factor on both sides"] = 4.0
     label_smoothing: Annotated[BelowOne, "of the class targets"] = 0.0
 

@@ -20,8 +20,8 @@ from yolo_jax.errors import UserError
 from yolo_jax.inference.batching import STRIDE, batch_alike, bucket_for, in_order, map_ahead
 from yolo_jax.inference.inputs import Source, each_image, name_of, read_pixels
 from yolo_jax.layers import fold_norms
-from yolo_jax.models import ModelBuilder, build_model, detect
 from yolo_jax.machine import usable_cores
+from yolo_jax.models import ModelBuilder, build_model, detect
 from yolo_jax.ops import Detections
 from yolo_jax.recipes import validate
 from yolo_jax.weights import Weights, read_weights
@@ -97,7 +97,7 @@ class Detector:
         return jax.tree.map(lambda x: x.reshape(images.shape[:-3] + x.shape[1:]), detections)
 
     def predict(self, sources: Source | Iterable[Source]) -> Iterator[Found]:
-        """Lazy, batched and in order. A source is a file, a folder, an RGB uint8 array, or a function that gives one."""
+        """Lazy, batched and in order. A source is a file, a folder, an RGB uint8 array, or a function giving one."""
         for result in self.try_predict(sources):
             if isinstance(result, Unreadable):
                 raise UserError(result.error)

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 def report_detections(results: Iterator[Found | Unreadable], out: str | None, *, draw: bool) -> tuple[int, int]:
-    """Write `out`/detections.jsonl, or print a summary of each image. Gives the counts of all and of unreadable images."""
+    """Write `out`/detections.jsonl, or print a line an image. Gives the counts of all images and of unreadable ones."""
     results = itertools.chain([next(results)], results)  # a job that can't start leaves earlier results alone
     folder, images, unreadable = epath.Path(out or "."), 0, 0
     if out:

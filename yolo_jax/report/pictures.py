@@ -20,9 +20,9 @@ MOST_PICTURES = 16  # on one sheet
 SMALLEST_SIDE = 320  # a smaller training sample is enlarged, so that its labels can be read
 
 
-def draw_found(image: Pixels, found: Found, *, above: float = 0.0, long_side: int | None = None) -> Image.Image:
+def draw_found(image: Pixels, found: Found, *, long_side: int | None = None) -> Image.Image:
     rows = zip(found.boxes, found.labels, found.names, found.scores, strict=True)
-    marks = [(box, label, f"{name} {score:.2f}") for box, label, name, score in rows if score > above]
+    marks = [(box, label, f"{name} {score:.2f}") for box, label, name, score in rows]
     return _draw(image, reversed(marks), long_side or max(image.shape))
 
 

@@ -37,7 +37,8 @@ class Progress:
         if now - began > 1:
             pace = (self._done - done_then) / (now - began)
             left = tqdm.format_interval((self._steps - self._done) / pace)
-            text = f"epoch {epoch}, update {self._done}/{self._steps}: {pace * self._update_size:.1f} images/s, {left} left"
+            speed = pace * self._update_size
+            text = f"epoch {epoch}, update {self._done}/{self._steps}: {speed:.1f} images/s, {left} left"
             self._bar.set_description_str(text, refresh=False)
             if self._bar.disable and now > self._logged + self.LINE_SECONDS:
                 logger.info(text)

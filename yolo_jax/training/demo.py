@@ -3,10 +3,10 @@
 import dataclasses
 import logging
 
-from yolo_jax.machine import cache_folder
 from yolo_jax.config import Config
 from yolo_jax.data.convert import write_tfds
 from yolo_jax.data.shapes import generate_shapes
+from yolo_jax.machine import cache_folder
 
 logger = logging.getLogger(__name__)
 

@@ -24,8 +24,6 @@ from yolo_jax.report.pictures import MOST_PICTURES, draw_found, draw_truths, sav
 from yolo_jax.training.step import prepare_mini_batch
 from yolo_jax.weights import Weights
 
-PICTURE_SCORE = 0.25
-
 
 def build_loss(settings: Loss, box_loss: BoxLoss | None = None, assigner: Assigner | None = None) -> Yolov5Loss:
     return Yolov5Loss(
@@ -33,7 +31,7 @@ def build_loss(settings: Loss, box_loss: BoxLoss | None = None, assigner: Assign
         assigner=assigner or partial(assign_by_side_ratio, limit=settings.anchor_ratio),
         box_gain=None if settings.box_gain == "auto" else settings.box_gain,
         objectness_gain=settings.objectness_gain,
-        class_gain=settings.class_gain,
+        class_gain=float(settings.class_gain),
         label_smoothing=settings.label_smoothing,
     )
 
@@ -67,7 +65,7 @@ class DetectionTask:
         return self.loader.stream(start, stop)
 
     def evaluate(self, variables: dict[str, Any]) -> dict[str, float]:
-        metrics = evaluate(self._detector(variables), self.validation)
+        metrics = evaluate(self._detector(variables, EVALUATION), self.validation)
         return {"ap": metrics["ap"], "ap50": metrics["ap50"], "fitness": 0.9 * metrics["ap"] + 0.1 * metrics["ap50"]}
 
     def draw_batch(self, path: epath.Path) -> None:
@@ -88,13 +86,11 @@ class DetectionTask:
 
     def draw_predictions(self, variables: dict[str, Any], path: epath.Path) -> None:
         images = [self.validation[index].image for index in range(min(len(self.validation), MOST_PICTURES))]
-        found = self._detector(variables).predict(images)
-        save_sheet(
-            path, [draw_found(*pair, above=PICTURE_SCORE, long_side=480) for pair in zip(images, found, strict=True)]
-        )
+        found = self._detector(variables, Inference(square=True)).predict(images)
+        save_sheet(path, [draw_found(*pair, long_side=480) for pair in zip(images, found, strict=True)])
 
-    def _detector(self, variables: dict[str, Any]) -> Detector:
-        settings: Inference = dataclasses.replace(EVALUATION, precision=self.config.precision)
+    def _detector(self, variables: dict[str, Any], settings: Inference) -> Detector:
+        settings = dataclasses.replace(settings, precision=self.config.precision)
         detector = Detector(Weights(self.spec, variables), settings, self.builder)
         detector.warn_at_limit = False  # here it is part of the protocol, and not the user's to set
         return detector

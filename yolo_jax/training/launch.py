@@ -63,7 +63,9 @@ def train(
 
     sampler = Sampler(label_counts(training), config.batch_size * config.accumulate, _partners(config), config.seed)
     spec = model_spec(config, training.classes, weights, _name(model))
-    config = resolve_auto(dataclasses.replace(config, model=spec.architecture), sampler.steps_per_epoch)
+    config = resolve_auto(
+        dataclasses.replace(config, model=spec.architecture), sampler.steps_per_epoch, len(spec.classes)
+    )
     network = build_model(spec, model, precision=config.precision, momentum=float(config.norm.momentum), axis_name=AXIS)
     if weights:
         check_weights(network, weights, str(config.weights))

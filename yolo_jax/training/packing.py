@@ -17,7 +17,7 @@ Member = tuple[tuple[str, ...], tuple[int, ...]]  # an array's path in the tree,
 
 @struct.dataclass
 class Packed:
-    """A pytree with a vector for each group: the parameters' `kernels`, `biases` and `scales`, or one for each dtype."""
+    """A pytree of vectors. Parameters are grouped as `kernels`, `biases` and `scales`; other variables by dtype."""
 
     vectors: dict[str, Shaped[Array, "_"]]
     layout: tuple[tuple[str, tuple[Member, ...]], ...] = struct.field(pytree_node=False)

@@ -71,7 +71,7 @@ class RunFolder:
         if changed:
             listed = "; ".join(f"{name} was {old}, and is now {new}" for name, (old, new) in changed.items())
             raise UserError(
-                f"{self.path} holds a different run: {listed}. Repeat its settings to resume it, or choose another --out."
+                f"{self.path} holds a different run: {listed}. Repeat its settings to resume, or choose a new --out."
             )
 
 

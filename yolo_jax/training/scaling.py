@@ -13,8 +13,8 @@ NORM_SHARE = 0.1
 NORM_MEMORY = 1 / 0.03  # mini-batches: YOLOv5's momentum of 0.97
 
 
-def resolve_auto(config: Config, steps_per_epoch: int) -> Config:
-    """Fill in the optimiser's and the norm's `auto` settings. Values that are given stay as they are."""
+def resolve_auto(config: Config, steps_per_epoch: int, num_classes: int = 80) -> Config:
+    """Fill in the `auto` settings that depend on the run. Values that are given stay as they are."""
     optimiser, nominal = config.optimiser, config.optimiser.nominal
     steps, ratio = config.epochs * steps_per_epoch, config.batch_size * config.accumulate / nominal.batch
     # Either way, rate × decay grows with the batch, so the weights forget as much per image.
@@ -29,7 +29,9 @@ def resolve_auto(config: Config, steps_per_epoch: int) -> Config:
         ema_decay=_decay_over(min(nominal.ema_updates / ratio, EMA_SHARE * steps)),
     )
     norm = _fill(config.norm, momentum=_decay_over(min(NORM_MEMORY, NORM_SHARE * steps * config.accumulate)))
-    return dataclasses.replace(config, optimiser=optimiser, norm=norm)
+    # The loss scales the class term by classes / 80, which leaves a few classes all but unlearned in a short run.
+    loss = _fill(config.loss, class_gain=0.5 * math.sqrt(max(80 / num_classes, 1)))
+    return dataclasses.replace(config, optimiser=optimiser, norm=norm, loss=loss)
 
 
 def describe_scaling(config: Config, steps: int) -> str:
@@ -38,7 +40,7 @@ def describe_scaling(config: Config, steps: int) -> str:
         f"{optimiser.kind}, scaled from rate {nominal.rate:g} at {nominal.batch} images to {steps} updates of "
         f"{config.batch_size * config.accumulate}: rate {optimiser.rate:.3g}, decay {optimiser.decay:.3g}, "
         f"clip {optimiser.clip:.3g}, warm-up {optimiser.warmup_steps} updates, EMA {optimiser.ema_decay:.5g}, "
-        f"norm momentum {config.norm.momentum:.3g}."
+        f"norm momentum {config.norm.momentum:.3g}, class gain {config.loss.class_gain:.3g}."
     )
 
 

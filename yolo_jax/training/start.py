@@ -57,7 +57,7 @@ def first_variables(model: nn.Module, spec: ModelSpec, weights: Weights | None, 
     if [len(level) for level in spec.anchors] == [len(level) for level in weights.spec.anchors]:
         head = {name: _keep_rows(new, loaded[name], rows, len(weights.spec.classes)) for name, new in head.items()}
         logger.info(
-            "Loaded the backbone, the neck, and the head's rows for boxes, objectness and %d of %d classes. Made anew: %s.",
+            "Loaded the backbone, the neck, and the head for boxes, objectness and %d of %d classes. Made anew: %s.",
             np.sum(rows >= 0),
             len(rows),
             ", ".join(name for name, row in zip(spec.classes, rows, strict=True) if row < 0) or "nothing",

@@ -35,7 +35,7 @@ def fingerprint(paths: Iterable[epath.Path]) -> str:
 
 def cached_arrays(key: str, compute: Callable[[], Arrays]) -> Arrays:
     """The cache only saves time: a damaged entry is made again, and a folder that can't be written is no error."""
-    path = epath.Path(cache_folder()) / "indexes" / f"{key}.npz"
+    path = epath.Path(cache_folder()) / f"{key}.npz"
     try:
         with path.open("rb") as file:
             return dict(np.load(file))

@@ -1,0 +1,46 @@
+"""The `yolov5` package from PyPI, in an environment of its own. It is only ever run, as a black box."""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import matplotlib
+from harness import ROOT, Command
+
+REQUIREMENTS = ["yolov5==7.0.14", "huggingface-hub<0.25", "setuptools<80"]
+
+
+def add_peer_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--peer",
+        type=lambda text: Path(text).absolute(),
+        default=ROOT / "benchmarks/.peer",
+        help="the peer's virtual environment; made if it is absent",
+    )
+
+
+def prepare_peer(environment: Path, scratch: Path) -> Path:
+    """Install it if need be, and turn off its calls to the network. Gives its Python."""
+    if not (environment / "bin/yolov5").exists():
+        subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+        subprocess.run([environment / "bin/pip", "install", "--quiet", *REQUIREMENTS], check=True)
+    # It downloads this font unless it finds one, and its checkpoints are whole pickled modules.
+    shutil.copy(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), scratch / "Arial.ttf")
+    os.environ.update(
+        {
+            "YOLOV5_CONFIG_DIR": str(scratch),
+            "YOLOv5_AUTOINSTALL": "false",
+            "HF_HUB_OFFLINE": "1",
+            "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1",
+        }
+    )
+    return environment / "bin/python"
+
+
+def peer_training(python: Path, data: Path, weights: Path, epochs: int, out: Path) -> Command:
+    """At 320 px and batch 16, and otherwise as shipped."""
+    flags = ["--data", data, "--weights", weights, "--epochs", epochs, "--imgsz", 320, "--batch-size", 16]
+    return [python, "-m", "yolov5.train", *flags, "--project", out.parent, "--name", out.name, "--noplots"]

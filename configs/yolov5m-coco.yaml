@@ -1,0 +1,14 @@
+# YOLOv5m on COCO from scratch, with the original's settings for its large models, less MixUp and copy-paste.
+#   yolo-jax train --config yolov5m-coco
+# Published by Ultralytics, and not reproduced here: AP 45.4 on val2017.
+extends: yolov5n-coco
+model:
+  depth: 0.67
+  width: 0.75
+loss:
+  class_gain: 0.3
+  objectness_gain: 0.7
+augment:
+  scale: 0.9
+optimiser:
+  final_rate: 0.1

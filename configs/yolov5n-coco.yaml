@@ -1,0 +1,23 @@
+# YOLOv5n on COCO from scratch, with the original's settings for its small models.
+#   yolo-jax train --config yolov5n-coco
+# Published by Ultralytics, and not reproduced here: AP 28.0 on val2017.
+extends: yolov5n
+data: coco/2017
+epochs: 300
+image_size: 640
+batch_size: 64
+loss:
+  class_gain: 0.5
+augment:
+  fresh_partners: true
+  mosaic_until: 1.0
+optimiser:
+  kind: sgd
+  momentum: 0.937
+  final_rate: 0.01
+  # The original states 0.01, 5e-4 and 10 for the sum of 64 images' gradients. These are the same for their mean.
+  nominal:
+    batch: 64
+    rate: 0.64
+    decay: 7.8125e-6
+    clip: 0.15625

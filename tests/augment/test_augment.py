@@ -1,0 +1,107 @@
+import colorsys
+from dataclasses import replace
+
+import cv2
+import jax
+import numpy as np
+import pytest
+
+from yolo_jax.augment import Canvases, Sample, augment, draw_layout, resample
+from yolo_jax.augment.colour import scale_hsv
+from yolo_jax.config import GREY, Augment
+from yolo_jax.ops import Truths
+
+SIDE = 96
+SIZES = np.array([[96, 72], [64, 96], [96, 96], [96, 40]])
+GEOMETRY = Augment(hue=0, saturation=0, value=0)
+NOTHING = replace(GEOMETRY, mosaic=0, scale=0, translate=0, flip=0)
+COLOURS = np.array([[255, 0, 0], [0, 255, 0], [0, 0, 255], [255, 255, 0]])
+BOXES = np.array([[40, 30, 90, 66], [4, 50, 40, 90], [50, 6, 88, 50], [8, 4, 44, 30]])
+
+
+def rectangles():
+    """Image i holds one rectangle, of colour and label i. The canvas outside an image is white, and must never show."""
+    pixels = np.full((4, SIDE, SIDE, 3), 255, np.uint8)
+    for canvas, (width, height), (x1, y1, x2, y2), colour in zip(pixels, SIZES, BOXES, COLOURS, strict=True):
+        canvas[:height, :width] = 0
+        canvas[y1:y2, x1:x2] = colour
+    order = np.array([2, 0, 3, 1])
+    return Canvases(pixels, SIZES), Sample(order, Truths(BOXES[order] * 1.0, order, np.ones(4, bool)), np.arange(4))
+
+
+def draws(settings, count, size=SIDE, progress=0.0):
+    canvases, sample = jax.device_put(rectangles())
+    run = jax.jit(jax.vmap(lambda key: augment(key, canvases, sample, progress, settings, size)))
+    return jax.device_get(run(jax.random.split(jax.random.key(0), count)))
+
+
+@pytest.mark.parametrize(
+    ("settings", "size"), [(GEOMETRY, SIDE), (replace(GEOMETRY, mosaic=0.5, flip_vertical=0.5, translate=0.3), 64)]
+)
+def test_boxes_sit_on_their_rectangles(settings, size):
+    images, truths = draws(settings, 150, size)
+    assert truths.valid.sum() > 150 and not (images.min(axis=-1) > 0.5).any()
+    for image, *rest in zip(images, *truths, strict=True):
+        for box, label, valid in zip(*rest, strict=True):
+            rows, columns = np.nonzero(np.abs(image * 255 - COLOURS[label]).max(axis=-1) < 128)
+            if valid:
+                np.testing.assert_allclose(
+                    box, [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], atol=0.75
+                )
+            elif len(rows):  # only a sliver may lose its label
+                largest = np.prod(BOXES[label, 2:] - BOXES[label, :2]) * (1.5 * size / SIDE) ** 2
+                assert len(rows) < 0.13 * largest or min(np.ptp(rows), np.ptp(columns)) < 3
+
+
+def test_a_turned_rectangle_fills_the_hull_of_its_corners():
+    images, truths = draws(replace(NOTHING, rotate=30, shear=10, flip=0.5), 30, 192)
+    whole = [
+        (image, boxes[0])
+        for image, boxes in zip(images, truths.boxes, strict=True)
+        if 0 < boxes[0].min() < boxes[0].max() < 192
+    ]
+    assert len(whole) > 3
+    for image, box in whole:
+        rows, columns = np.nonzero(image[..., 2] > 0.5)
+        np.testing.assert_allclose(box, [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], atol=2.5)
+
+
+@pytest.mark.parametrize("settings", [GEOMETRY, replace(GEOMETRY, rotate=20, shear=5)])
+def test_one_resampling_equals_pasting_a_mosaic_and_warping_it(settings):
+    pool = np.random.default_rng(0).integers(0, 256, (4, SIDE, SIDE, 3), np.uint8)
+    for seed in range(5):
+        layout = draw_layout(jax.random.key(seed), SIZES, SIDE, settings, 1.0)
+        drawn = resample(*jax.device_put((pool, np.arange(4), SIZES)), layout, SIDE, upright=not settings.rotate)
+
+        scene, (x, y) = np.full((4 * SIDE, 4 * SIDE, 4), [GREY] * 3 + [0], np.float32), np.array(layout.cut, int) + SIDE
+        for tile, (width, height) in enumerate(SIZES):
+            left, top = x - width * (tile % 2 == 0), y - height * (tile < 2)
+            scene[top : top + height, left : left + width] = np.dstack(
+                [pool[tile, :height, :width], np.full((height, width), 10.0**tile)]
+            )
+        camera = np.array(layout.camera, float)
+        matrix = np.column_stack([camera, layout.shift + camera @ [0.5, 0.5] - 0.5])  # OpenCV's pixels are points
+        warped = cv2.warpAffine(scene[SIDE:-SIDE, SIDE:-SIDE], matrix, (SIDE, SIDE), borderValue=[GREY] * 3 + [0])
+        # OpenCV blends across the seams, where we keep them sharp.
+        one_tile = np.isclose(warped[..., 3:], [0, 1, 10, 100, 1000], rtol=1e-6).any(axis=-1)
+        assert one_tile.mean() > 0.85
+        assert np.abs(drawn - warped[..., :3])[one_tile].max() < 8
+
+
+def test_with_everything_off_a_sample_is_its_own_image():
+    images, truths = draws(NOTHING, 1)
+    np.testing.assert_allclose(images[0] * 255, rectangles()[0].pixels[2], atol=1e-3)
+    np.testing.assert_array_equal(truths.boxes[truths.valid], BOXES[[2]])
+
+
+def test_mosaic_ends_when_it_is_told_to():
+    early, late = (draws(replace(GEOMETRY, mosaic_until=0.8), 10, progress=progress)[1] for progress in (0.79, 0.8))
+    assert early.valid[:, 1:].any() and not late.valid[:, 1:].any()
+
+
+@pytest.mark.parametrize("gains", [(1, 1, 1), (1.015, 1.7, 0.6), (0.6, 0.3, 1.4), (1.9, 1, 1)])
+def test_hsv_gains_equal_colorsys(gains):
+    pixels = np.vstack([np.random.default_rng(0).random((200, 3)), np.eye(3), np.zeros(3), np.ones(3), [0.5, 0.5, 0.1]])
+    hsv = np.array([colorsys.rgb_to_hsv(*pixel) for pixel in pixels]) * gains
+    expected = [colorsys.hsv_to_rgb(h % 1, min(s, 1), min(v, 1)) for h, s, v in hsv]
+    np.testing.assert_allclose(scale_hsv(pixels[None], np.array(gains))[0], expected, atol=1e-5)

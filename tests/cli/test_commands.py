@@ -1,0 +1,88 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from yolo_jax.cli import main
+from yolo_jax.weights import read_weights
+
+
+def run(*arguments):
+    return main([str(argument) for argument in arguments])
+
+
+def test_published_weights_score_as_the_reference_does(shared, yolov5n, tmp_path):
+    assert run("eval", "--weights", yolov5n, "--data", shared / "data/coco_val150", "--json", tmp_path / "ap.json") == 0
+    metrics = json.loads((tmp_path / "ap.json").read_text())
+    assert (metrics["ap"], metrics["ap50"]) == pytest.approx((0.3070, 0.4893), abs=0.002)
+
+
+def test_predict_writes_a_line_for_each_image_and_goes_on_past_a_bad_one(shared, yolov5n, tmp_path, capsys):
+    (tmp_path / "bad.jpg").write_text("no image")
+    assert (
+        run(
+            "predict",
+            "--weights",
+            yolov5n,
+            tmp_path / "bad.jpg",
+            shared / "darknet/dog.jpg",
+            "--out",
+            tmp_path,
+            "--draw",
+        )
+        == 1
+    )
+    bad, dog = map(json.loads, (tmp_path / "detections.jsonl").read_text().splitlines())
+    assert bad.keys() == {"image", "error"} and "1 of 2 images" in capsys.readouterr().err
+    assert dog.keys() == {"image", "width", "height", "boxes", "scores", "labels", "names"}
+    assert (dog["width"], dog["height"]) == (768, 576)
+    assert dog["boxes"][dog["names"].index("dog")] == pytest.approx([130, 220, 310, 545], abs=25)
+    assert [path.name for path in (tmp_path / "pictures").iterdir()] == ["000002-dog.jpg"]
+
+
+def test_convert_train_and_eval_in_a_row(shapes, tmp_path):
+    data, out = tmp_path / "copy", tmp_path / "run"
+    assert run("convert", "--data", shapes, "--out", data) == 0
+    tiny = "--image-size 64 --batch-size 3 --epochs 40 --validate-every 20 --model.width 0.125 --augment.mosaic 0"
+    assert (
+        run("train", "--data", data, "--out", out, *tiny.split(), "--augment.scale", 0, "--augment.translate", 0) == 0
+    )
+    assert run("eval", "--weights", out, "--data", data, "--json", tmp_path / "validation.json") == 0
+    assert run("eval", "--weights", out, "--data", data, "--split", "train", "--json", tmp_path / "train.json") == 0
+    logged = max(
+        (json.loads(line) for line in (out / "metrics.jsonl").open()), key=lambda line: line.get("fitness", -1)
+    )
+    assert json.loads((tmp_path / "validation.json").read_text())["ap"] == pytest.approx(logged["ap"])
+    assert json.loads((tmp_path / "train.json").read_text())["ap50"] > 0.3
+    assert read_weights(out).spec.image_size == 64
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("train --epoch 3", "Did you mean '--epochs'"),
+        ("train --flip 0", "Did you mean '--augment.flip'"),
+        ("train --image-size 100", "image_size is '100'. Input should be a multiple of 32"),
+        ("train --config yolov9", "no recipe 'yolov9'"),
+        ("train --data nowhere/data.yaml", "nowhere/data.yaml"),
+        ("eval --weights absent.pt --data x", "absent.pt: no such file"),
+        ("predict --weights absent.pt x --iou 45", "iou is '45'"),
+    ],
+)
+def test_a_mistake_is_one_message(command, message, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run(*command.split()) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line and not list(tmp_path.iterdir())
+
+
+def test_help_loads_no_jax():
+    shown = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "yolo_jax", "train", "--help"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert "--augment.mosaic" in shown.stdout
+    assert not {"jax", "numpy"} & {line.split("|")[-1].strip() for line in shown.stderr.splitlines()}

@@ -1,0 +1,107 @@
+import dataclasses
+import itertools
+
+import jax
+import numpy as np
+import pytest
+from samples import make_split
+
+from yolo_jax.data.fitting import letterbox
+from yolo_jax.data.loader import Loader, label_counts
+from yolo_jax.data.sampling import Sampler
+
+
+def numbered_split(counts):
+    """Image i is 32 × 16, filled with i, and has counts[i] boxes of class i."""
+    images = [np.full((16, 32, 3), index, np.uint8) for index in range(len(counts))]
+    boxes, labels = [[[4, 2, 20, 10]] * count for count in counts], [[i] * count for i, count in enumerate(counts)]
+    return make_split(images, boxes, labels, map(str, range(len(counts))))
+
+
+def contents(batch):
+    """For each position in the update: its mini-batch, the numbers of its four images, and its labels by tile."""
+    found = {}
+    for (device, mini_batch, row), position in np.ndenumerate(batch.positions):
+        images, (boxes, labels, valid), tiles = jax.tree.map(
+            lambda x, at=(device, mini_batch, row): x[at], batch.samples
+        )
+        np.testing.assert_array_equal(boxes[valid], np.tile([8, 4, 40, 20], (valid.sum(), 1)))
+        numbers = batch.shared.pixels[device, images, 0, 0, 0]
+        found[position] = mini_batch, numbers.tolist(), list(zip(tiles[valid], labels[valid], strict=True))
+    return found
+
+
+@pytest.mark.parametrize("partners", ["shared", "fresh", "none"])
+def test_the_stream_is_the_same_on_any_devices_and_hosts_and_from_any_step(partners):
+    counts = np.arange(70) % 5
+    sampler = Sampler(counts, 24, partners, seed=3)
+    loader = Loader(numbered_split(counts), sampler, 64, accumulate=2)
+    expected = [contents(batch) for batch in loader.stream(0, 5)]
+    for _, numbers, labels in itertools.chain(*(update.values() for update in expected)):
+        tiles = numbers[:1] if partners == "none" else numbers
+        assert labels == [(tile, number) for tile, number in enumerate(tiles) for _ in range(counts[number])]
+
+    for hosts, devices in [(1, 4), (3, 2), (2, 3)]:
+        shares = [
+            dataclasses.replace(loader, local_devices=devices, host=host, hosts=hosts).stream(2, 5)
+            for host in range(hosts)
+        ]
+        merged = [
+            {k: v for batch in batches for k, v in contents(batch).items()} for batches in zip(*shares, strict=True)
+        ]
+        assert merged == expected[2:]
+
+
+def test_an_image_is_decoded_once_and_used_four_times():
+    split, reads = numbered_split([1] * 40), []
+    split = dataclasses.replace(
+        split, read_image=lambda index, read=split.read_image: reads.append(index) or read(index)
+    )
+    batches = list(Loader(split, Sampler(label_counts(split), 20, "shared", 0), 64, local_devices=4).stream(0, 2))
+    samples = [numbers for batch in batches for _, numbers, _ in contents(batch).values()]
+    assert sorted(reads) == sorted(numbers[0] for numbers in samples) == list(range(40))
+    assert (np.bincount(np.ravel(samples)) == 4).all() and all(len(set(numbers)) == 4 for numbers in samples)
+
+
+@pytest.mark.parametrize(("images", "size"), [(1, 1), (2, 16), (3, 2), (10, 1), (17, 16), (50, 17), (100, 64)])
+def test_every_epoch_shows_every_image_and_every_label_fits(images, size):
+    counts = np.random.default_rng(images).integers(0, 90, images)
+    sampler = Sampler(counts, size, "shared", seed=1)
+    for epoch in range(3):
+        updates = [sampler.update(epoch * sampler.steps_per_epoch + step) for step in range(sampler.steps_per_epoch)]
+        assert {image for update in updates for image in update.images[update.tiles[:, 0]]} == set(range(images))
+        assert all(
+            counts[update.images[update.tiles]].sum(axis=1).max() <= sampler.capacity(update) for update in updates
+        )
+
+
+def test_one_crowded_image_keeps_all_its_boxes_and_pads_only_its_own_update():
+    counts = np.random.default_rng(0).integers(0, 8, 240)
+    counts[77] = 3000
+    sampler = Sampler(counts, 16, "shared", 0)
+    batches = list(Loader(numbered_split(counts), sampler, 64).stream(0, 15))
+    assert sorted(batch.samples.tiles.shape[-1] for batch in batches) == [32] * 14 + [sampler.ladder[-1]]
+    assert sum(batch.samples.truths.valid.sum() for batch in batches) == 4 * counts.sum()
+
+
+def test_crowds_are_not_trained_on():
+    split = make_split([np.zeros((8, 8, 3), np.uint8)], [[[0, 0, 4, 4]] * 2], [[0, 1]], "ab", crowd=[[True, False]])
+    truths = next(Loader(split, Sampler(label_counts(split), 1, "none", 0), 32).stream(0, 1)).samples.truths
+    assert truths.labels[truths.valid].tolist() == [1]
+
+
+@pytest.mark.parametrize(("height", "width"), [(3000, 4000), (427, 640), (50, 37), (999, 333)])
+def test_a_rectangle_found_in_the_letterbox_maps_back_onto_itself(height, width):
+    image, box = np.zeros((height, width, 3), np.uint8), np.array([width // 5, height // 3, width // 2, height - 9])
+    image[box[1] : box[3], box[0] : box[2]] = 255
+    pixels, placement = letterbox(image, (320, 320))
+    rows, columns = np.nonzero(pixels[..., 0] > 127)
+    back = placement.to_original(np.array([[columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]]))
+    np.testing.assert_allclose(back[0], box, atol=0.51 * max(height, width) / 320)
+
+
+def test_shrinking_samples_at_half_pixel_centres_with_no_antialiasing():
+    image = np.random.default_rng(0).integers(0, 256, (93, 96, 3), np.uint8)
+    pixels, _ = letterbox(image, (32, 32))
+    np.testing.assert_array_equal(pixels[:31], image[1::3, 1::3])
+    assert (pixels[31] == 114).all()  # the odd row of padding is at the bottom

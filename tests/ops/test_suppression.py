@@ -1,0 +1,102 @@
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+from yolo_jax.config import Suppression
+from yolo_jax.ops import lazy_nms, nms
+from yolo_jax.ops.suppression import ROUND_SIZE
+
+BOXES = 3 * ROUND_SIZE
+BASE = Suppression(score=0.125, iou=0.4137, max_boxes=2 * ROUND_SIZE)
+SETTINGS = [
+    BASE,
+    replace(BASE, multi_label=True),
+    replace(BASE, multi_label=True, max_boxes=7),
+    replace(BASE, agnostic=True),
+    replace(BASE, agnostic=True, multi_label=True, nms="diou"),
+    replace(BASE, nms="diou", diou_exponent=0.6),
+    replace(BASE, iou=1.0, score=0.0),
+]
+
+
+def overlap(box, others, settings):
+    sides = np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])
+    shared = sides.clip(0).prod(axis=1)
+    result = shared / np.maximum(
+        (box[2:] - box[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(axis=1) - shared, 1e-9
+    )
+    if settings.nms == "diou":
+        distance = (((box[:2] + box[2:]) / 2 - (others[:, :2] + others[:, 2:]) / 2) ** 2).sum(axis=1)
+        diagonal = ((np.maximum(box[2:], others[:, 2:]) - np.minimum(box[:2], others[:, :2])) ** 2).sum(axis=1)
+        result -= (distance / np.maximum(diagonal, 1e-9)) ** settings.diou_exponent
+    return result
+
+
+def naive_nms(boxes, scores, settings):
+    candidates = [
+        (-score, box, label)
+        for (box, label), score in np.ndenumerate(scores)
+        if score > settings.score and (settings.multi_label or label == scores[box].argmax())
+    ]
+    kept = []
+    for _, box, label in sorted(candidates):
+        rivals = [other for other, its_label in kept if settings.agnostic or its_label == label]
+        if box not in rivals and not (overlap(boxes[box], boxes[rivals], settings) > settings.iou).any():
+            kept.append((box, label))
+    return np.reshape(kept[: settings.max_boxes], (-1, 2)).astype(int).T
+
+
+def scene(seed):
+    """By turns: scattered or crowded; distinct scores or many ties. Some boxes have no area, and scene 0 is empty."""
+    random = np.random.default_rng(seed)
+    start = random.integers(0, [300, 25][seed % 2], (BOXES, 2))
+    boxes = np.hstack([start, start + random.integers(0, 40, (BOXES, 2))]).astype(np.float32)
+    scores = random.random((BOXES, 3)) ** [1, 4, 30][seed % 3] * bool(seed)
+    return boxes, (np.round(scores * 8) / 8 if seed % 4 > 1 else scores).astype(np.float32)
+
+
+def assert_same(found, boxes, scores, settings):
+    kept, labels = naive_nms(boxes, scores, settings)
+    np.testing.assert_array_equal(found.valid, np.arange(settings.max_boxes) < len(kept))
+    np.testing.assert_array_equal(found.boxes[: len(kept)], boxes[kept])
+    np.testing.assert_array_equal(found.labels[: len(kept)], labels)
+    np.testing.assert_array_equal(found.scores[: len(kept)], scores[kept, labels])
+    assert not found.scores[len(kept) :].any()
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+def test_a_batch_equals_the_naive_loop(settings):
+    boxes, scores = map(np.stack, zip(*map(scene, range(24)), strict=True))
+    found = jax.device_get(jax.jit(nms, static_argnums=2)(boxes, scores, settings))
+    for image in range(len(boxes)):
+        assert_same(jax.tree.map(lambda x, image=image: x[image], found), boxes[image], scores[image], settings)
+
+
+@pytest.mark.parametrize("settings", SETTINGS[:3])
+def test_loose_bounds_change_nothing(settings):
+    @jax.jit
+    def run(boxes, scores, bounds):
+        return lazy_nms(bounds, lambda indices: (boxes[indices], scores[indices]), settings)
+
+    for seed in range(12):
+        boxes, scores = scene(seed)
+        bounds = scores.max(axis=1) + np.random.default_rng(seed).integers(0, 5, BOXES) / 8
+        assert_same(jax.device_get(run(boxes, scores, bounds)), boxes, scores, settings)
+
+
+def test_a_faint_box_behind_a_huge_crowd_is_found():
+    boxes = np.array([[0, 0, 10, 10]] * 40_000 + [[50, 50, 60, 60]], np.float32)
+    found = nms(boxes, np.linspace(0.9, 0.3, len(boxes), dtype=np.float32)[:, None], BASE)
+    np.testing.assert_array_equal(found.boxes[found.valid], boxes[[0, -1]])
+
+
+def test_an_overlap_equal_to_the_threshold_is_kept():
+    boxes = np.array([[0, 0, 10, 10], [0, 0, 10, 5]], np.float32)
+    assert nms(boxes, np.array([[0.9], [0.8]]), replace(BASE, iou=0.5)).valid.sum() == 2
+
+
+def test_no_boxes_and_nan_scores_give_nothing():
+    assert not nms(np.zeros((2, 0, 4)), np.zeros((2, 0, 3)), BASE).valid.any()
+    assert not nms(np.ones((5, 4)), np.full((5, 3), np.nan), BASE).valid.any()

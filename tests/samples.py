@@ -1,0 +1,69 @@
+"""Small models, datasets and comparisons that several test files use."""
+
+import cv2
+import flax.linen as nn
+import jax
+import numpy as np
+
+from yolo_jax.config import Model
+from yolo_jax.data.example import Annotation, Split
+from yolo_jax.layers import ConvBlock, Style
+from yolo_jax.models import Head, ModelSpec, Yolo, build_model, initialise
+from yolo_jax.models.yolov5 import STRIDES, decode_boxes
+from yolo_jax.weights import Weights
+
+TINY = Model(depth=0.33, width=0.0625)
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    """Relative to the largest magnitude of each expected array."""
+    for (path, wanted), got in zip(jax.tree.leaves_with_path(expected), jax.tree.leaves(actual), strict=True):
+        limit = tolerance * np.abs(wanted).max()
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=limit, err_msg=jax.tree_util.keystr(path))
+
+
+class ThreeConvs(nn.Module):
+    style: Style
+
+    @nn.compact
+    def __call__(self, x, *, train):
+        x = nn.avg_pool(x, (4, 4), (4, 4))
+        return [x := ConvBlock(8, 3, self.style, stride=2)(x, train=train) for _ in STRIDES]
+
+
+class NoNeck(nn.Module):
+    def __call__(self, features, *, train):
+        return features
+
+
+def three_convs(spec, style):
+    """A ModelBuilder whose step compiles in a few seconds."""
+    return Yolo(ThreeConvs(style), NoNeck(), Head(len(spec.classes), spec.anchors, STRIDES, decode_boxes))
+
+
+def random_weights(classes=("a", "b", "c"), builder=None, seed=0, architecture=TINY):
+    """Unlike new weights, these have statistics that matter and scores that depend on the image."""
+    spec, random = ModelSpec(architecture, tuple(classes), 64), np.random.default_rng(seed)
+
+    def fill(path, leaf):
+        if path[-1].key in ("scale", "variance"):
+            return random.uniform(0.7, 1.4, leaf.shape).astype(np.float32)
+        deviation = 1.5 / np.sqrt(np.prod(leaf.shape[:-1])) if leaf.ndim > 1 else 0.2
+        return random.normal(0, deviation, leaf.shape).astype(np.float32)
+
+    shapes = jax.eval_shape(lambda: initialise(build_model(spec, builder), jax.random.key(0)))
+    return Weights(spec, jax.tree.map_with_path(fill, shapes))
+
+
+def make_split(images, boxes, labels, classes, crowd=None, difficult=None):
+    """From RGB arrays, and boxes in pixels."""
+    annotations = []
+    for index, (image, own, names) in enumerate(zip(images, boxes, labels, strict=True)):
+        fractions = np.reshape(own, (-1, 4)) / (image.shape[1::-1] * 2)
+        flags = [np.array(given[index] if given else [False] * len(names), bool) for given in (crowd, difficult)]
+        areas = np.full(len(names), np.nan, np.float32)
+        annotations.append(
+            Annotation(f"{index}.png", fractions.astype(np.float32), np.array(names, np.int32), *flags, areas)
+        )
+    encoded = [cv2.imencode(".png", image[..., ::-1])[1].tobytes() for image in images]
+    return Split("a made-up split", tuple(classes), annotations, encoded.__getitem__)

@@ -1,0 +1,67 @@
+import jax
+import numpy as np
+import pytest
+from samples import assert_close
+
+from yolo_jax import load_config
+from yolo_jax.training.optimiser import Optimiser
+from yolo_jax.training.packing import Packed
+from yolo_jax.training.scaling import resolve_auto
+
+SHAPES = {"kernel": (2, 3), "scale": (3,), "bias": (3,)}
+
+
+def run(settings, steps, size):
+    """Random weights, a random gradient for each step, and the optimiser's result."""
+    random, optimiser = np.random.default_rng(0), Optimiser(settings, steps)
+    first, *gradients = [
+        {name: size * random.normal(size=shape) for name, shape in SHAPES.items()} for _ in range(steps + 1)
+    ]
+    params = Packed.of({"params": first})
+    state, update = optimiser.init(params), jax.jit(optimiser.update)
+    for step, gradient in enumerate(gradients):
+        params, state = update(step, Packed.of({"params": gradient}), state, params)
+    return first, gradients, params.unpack()["params"]
+
+
+@pytest.mark.parametrize("batch", [64, 128])
+def test_the_coco_recipe_is_yolov5s_sgd_on_the_summed_gradient(batch):
+    settings = resolve_auto(
+        load_config("yolov5n-coco", {"optimiser.warmup_steps": 4}, batch_size=batch), 1000
+    ).optimiser
+    weights, gradients, result = run(settings, 12, size=0.04)
+    velocity = dict.fromkeys(SHAPES, 0.0)
+    for step, mean in enumerate(gradients):
+        norm = batch * np.sqrt(sum((g**2).sum() for g in mean.values()))
+        scheduled, momentum = 0.01 * (1 - 0.99 * step / 12), np.interp(step + 1, [0, 5], [0.8, 0.937])
+        for name in SHAPES:
+            summed = batch * mean[name] * min(1, 10 / norm) + (name == "kernel") * 5e-4 * batch / 64 * weights[name]
+            velocity[name] = momentum * velocity[name] + summed
+            rate = np.interp(step + 1, [0, 5], [0.1 * (name == "bias"), scheduled])
+            weights[name] = weights[name] - rate * (summed + momentum * velocity[name])
+    assert_close(result, weights, 1e-5)
+
+
+def test_adamw_decays_only_kernels():
+    given = {"optimiser.rate": 0.1, "optimiser.decay": 0.5, "optimiser.warmup_steps": 0}
+    weights, (gradient,), result = run(resolve_auto(load_config("yolov5n", given), 10).optimiser, 1, size=1)
+    assert_close(
+        result,
+        {name: w - 0.1 * (np.sign(gradient[name]) + 0.5 * w * (name == "kernel")) for name, w in weights.items()},
+        1e-3,
+    )
+
+
+def test_on_coco_the_rule_gives_yolov5s_own_warm_up_and_averages():
+    config = resolve_auto(load_config("yolov5s-coco"), 1849)
+    assert (config.optimiser.warmup_steps, config.norm.momentum) == (3 * 1849, pytest.approx(0.97))
+    for update in (1, 2000, 50_000):
+        kept = Optimiser(config.optimiser, 1).average(update - 1, 1.0, 0.0)
+        assert kept == pytest.approx(0.9999 * (1 - np.exp(-update / 2000)), rel=1e-3)
+
+
+@pytest.mark.parametrize("steps", [1, 20, 260, 5000])
+def test_a_short_run_is_not_spent_warming_up_or_remembering_its_start(steps):
+    config = resolve_auto(load_config("yolov5n", epochs=1), steps)
+    assert config.optimiser.warmup_steps <= steps / 10
+    assert max(config.optimiser.ema_decay, config.norm.momentum) ** steps < 1e-3

@@ -1,0 +1,108 @@
+import dataclasses
+import json
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from samples import assert_close, random_weights, three_convs
+
+import yolo_jax
+from yolo_jax.errors import UserError
+from yolo_jax.losses import Term, Yolov5Loss
+from yolo_jax.models import build_model
+from yolo_jax.training.checkpoints import Checkpoints
+from yolo_jax.training.start import first_variables
+from yolo_jax.weights import read_weights, save_model
+
+
+def config_for(shapes, out, **more):
+    return yolo_jax.load_config(
+        "yolov5n", {"image_size": 64, "epochs": 4, "batch_size": 11} | more, data=shapes, out=out
+    )
+
+
+def log(folder):
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [{name: value for name, value in line.items() if name != "images_per_second"} for line in lines]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def finished(shapes, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    yolo_jax.train(config_for(shapes, folder), model=three_convs)
+    return folder
+
+
+def test_the_folder_holds_the_resolved_config_and_the_later_best_model(finished):
+    assert {"curves.png", "batch.jpg", "predictions.jpg"} < {path.name for path in finished.iterdir()}
+    assert yolo_jax.load_config(finished / "config.yaml").optimiser.rate == pytest.approx(0.004 * (11 / 64) ** 0.5)
+    assert [(line["step"], line["epoch"]) for line in log(finished)] == [(3, 1), (6, 2), (9, 3), (12, 4)]
+    best = max(reversed(log(finished)), key=lambda line: line["fitness"])
+    again = yolo_jax.train(
+        dataclasses.replace(yolo_jax.load_config(finished / "config.yaml"), out=str(finished)), model=three_convs
+    )
+    assert again.best["epoch"] == best["epoch"] and len(log(finished)) == 4
+
+
+def test_a_resumed_run_equals_an_unbroken_one(shapes, finished, tmp_path, monkeypatch):
+    def save_until_the_third_epoch(self, checkpoint, save=Checkpoints.save):
+        if checkpoint.state.step == 9:
+            raise KeyboardInterrupt
+        save(self, checkpoint)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Checkpoints, "save", save_until_the_third_epoch)
+        yolo_jax.train(config_for(shapes, tmp_path), model=three_convs)
+    assert len(log(tmp_path)) == 3
+    yolo_jax.train(config_for(shapes, tmp_path), model=three_convs)
+    assert log(tmp_path) == log(finished)
+    assert_close(read_weights(tmp_path).variables, read_weights(finished).variables, 0)
+
+
+def test_a_different_run_is_refused_and_nothing_is_touched(shapes, finished, tmp_path):
+    before = contents(finished)
+    with pytest.raises(UserError, match=r"augment\.flip was 0\.5, and is now 0\.0"):
+        yolo_jax.train(config_for(shapes, finished, **{"augment.flip": 0}), model=three_convs)
+    with pytest.raises(UserError, match="model= was three_convs, and is now None"):
+        yolo_jax.train(config_for(shapes, finished))
+    assert contents(finished) == before
+
+    (tmp_path / "best.npz").write_text("someone's model")
+    with pytest.raises(UserError, match=r"best\.npz exists"):
+        yolo_jax.train(config_for(shapes, tmp_path))
+
+
+def test_a_model_of_the_users_own_opens_only_with_their_builder(finished):
+    with pytest.raises(UserError, match="model=three_convs"):
+        yolo_jax.load(finished)
+    assert yolo_jax.load(finished, model=three_convs).classes == ("rectangle", "ellipse", "triangle")
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_is_named(shapes, tmp_path):
+    def broken(levels, truths):
+        return {**Yolov5Loss()(levels, truths), "mine": Term(jnp.log(-jnp.abs(levels[0].raw).sum()), jnp.array(1.0))}
+
+    with pytest.raises(UserError, match="step 10: the mine term was not finite"):
+        yolo_jax.train(config_for(shapes, tmp_path), model=three_convs, loss=broken)
+    assert [line["skipped"] for line in log(tmp_path)] == [3, 3, 3]
+
+
+def test_fine_tuning_keeps_the_rows_of_classes_whose_names_match():
+    old = random_weights(["cat", "sofa", "dog"], three_convs)
+    spec = dataclasses.replace(old.spec, classes=("couch", "bird", "cat", "fish"))
+    model, image = build_model(spec, three_convs), np.random.default_rng(0).random((1, 64, 64, 3))
+    before = build_model(old.spec, three_convs).apply(old.variables, image, train=False)
+    for was, now in zip(before, model.apply(first_variables(model, spec, old, 0), image, train=False), strict=True):
+        assert_close(now.raw[..., [0, 1, 2, 3, 4, 5, 7]], was.raw[..., [0, 1, 2, 3, 4, 6, 5]], 1e-6)
+        assert now.raw[..., [6, 8]].mean() == pytest.approx(np.log(0.6 / 3), abs=0.4)
+
+
+def test_weights_of_another_size_are_refused_before_the_run_exists(shapes, tmp_path):
+    save_model(tmp_path / "tiny.npz", random_weights())
+    with pytest.raises(UserError, match=r"tiny\.npz doesn't fit .*--model.width 0\.0625"):
+        yolo_jax.train(config_for(shapes, tmp_path / "run", weights=tmp_path / "tiny.npz"))
+    assert not (tmp_path / "run").exists()
