@@ -2,7 +2,7 @@
 #   yolo-jax train
 extends: yolov5n
 image_size: 96
-epochs: 20
+epochs: 25
 model:
   width: 0.125
 augment:

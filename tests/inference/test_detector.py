@@ -13,7 +13,6 @@ from yolo_jax.inference.batching import bucket_for
 
 WEIGHTS = random_weights(builder=three_convs)
 SHAPES = [(128, 128), (60, 128), (128, 90), (500, 700), (128, 128), (3, 900), (60, 128), (128, 128)]
-# Blotches, not noise: noise averages out, and leaves scores so close that rounding decides their order.
 IMAGES = [
     cv2.resize(np.random.default_rng(seed).integers(0, 256, (9, 9, 3), np.uint8), shape[::-1])
     for seed, shape in enumerate(SHAPES)

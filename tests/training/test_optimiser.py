@@ -42,14 +42,14 @@ def test_the_coco_recipe_is_yolov5s_sgd_on_the_summed_gradient(batch):
     assert_close(result, weights, 1e-5)
 
 
-def test_adamw_decays_only_kernels():
+def test_adamw_has_a_relative_epsilon_and_decays_only_kernels():
     given = {"optimiser.rate": 0.1, "optimiser.decay": 0.5, "optimiser.warmup_steps": 0}
     weights, (gradient,), result = run(resolve_auto(load_config("yolov5n", given), 10).optimiser, 1, size=1)
-    assert_close(
-        result,
-        {name: w - 0.1 * (np.sign(gradient[name]) + 0.5 * w * (name == "kernel")) for name, w in weights.items()},
-        1e-3,
-    )
+    epsilon = np.sqrt(np.mean(np.concatenate([g.ravel() for g in gradient.values()]) ** 2)) / 4
+    for name, g in gradient.items():
+        assert_close(
+            result[name], weights[name] - 0.1 * (g / (abs(g) + epsilon) + 0.5 * weights[name] * (name == "kernel"))
+        )
 
 
 def test_on_coco_the_rule_gives_yolov5s_own_warm_up_and_averages():

@@ -21,9 +21,10 @@ from yolo_jax.training.packing import Packed
 from yolo_jax.training.scaling import resolve_auto
 from yolo_jax.training.start import first_variables
 from yolo_jax.training.step import accumulate_gradients, first_state, train_step
+from yolo_jax.weights import read_weights
 
 SPLIT = generate_shapes(48, seed=0)
-SETTINGS = {"model.width": 0.0625, "optimiser.clip": 1e9, "optimiser.warmup_steps": 0}
+SETTINGS = {"optimiser.clip": 1e9, "optimiser.warmup_steps": 0}
 CONFIG = resolve_auto(load_config("yolov5n", SETTINGS, batch_size=8, accumulate=2, epochs=10), 3)
 SPEC, OPTIMISER, KEY = ModelSpec(CONFIG.model, SPLIT.classes, 64), Optimiser(CONFIG.optimiser, 30), jax.random.key(0)
 
@@ -34,8 +35,9 @@ def objective(builder=three_convs, axis_name=AXIS, precision="float32"):
 
 
 @functools.cache
-def start(builder=three_convs):
-    return jax.device_get(first_state(first_variables(build_model(SPEC, builder), SPEC, None, 0), OPTIMISER))
+def start(builder=three_convs, weights=None):
+    variables = first_variables(build_model(SPEC, builder), SPEC, weights and read_weights(weights), 0)
+    return jax.device_get(first_state(variables, OPTIMISER))
 
 
 def batches(devices, count=1):
@@ -49,10 +51,10 @@ def one_devices_batch():
     return jax.tree.map(lambda x: x[0], next(batches(1)))
 
 
-def test_8_devices_agree_with_1():
+def assert_8_devices_agree_with_1(builder, initial):
     def three_updates(count):
         devices = jax.devices()[:count]
-        step, (state, key) = parallel_step(objective(None), OPTIMISER, devices), replicate((start(None), KEY), devices)
+        step, (state, key) = parallel_step(objective(builder), OPTIMISER, devices), replicate((initial, KEY), devices)
         history = []
         for batch in batches(count, 3):
             state, measured = step(state, batch, key)
@@ -60,20 +62,21 @@ def test_8_devices_agree_with_1():
         for leaf in jax.tree.leaves(state):
             assert all(np.array_equal(shard.data, leaf) for shard in leaf.addressable_shards)
         (first, measured), (last, _) = history[0], history[-1]
-        assert (
-            measured.gradient_norm < CONFIG.optimiser.clip
-        )  # so Adam's first moment is the unclipped gradient, scaled
+        assert measured.gradient_norm < CONFIG.optimiser.clip  # so Adam's first moment is the whole gradient, scaled
+        assert np.abs(last.params.vectors["kernels"] - initial.params.vectors["kernels"]).max() > 1e-3
         gradients = Packed(first.optimiser[1].mu, first.params.layout).unpack()
         return gradients, measured.terms, last.statistics.unpack(), last.params.unpack(), last.averaged_variables()
 
     assert not next(batches(8)).samples.truths.valid[3].any()
-    one, eight = three_updates(1), three_updates(8)
-    moved = (
-        one[3]["params"]["backbone"]["stem"]["kernel"]
-        - start(None).params.unpack()["params"]["backbone"]["stem"]["kernel"]
-    )
-    assert np.abs(moved).max() > 1e-3
-    assert_close(eight, one)
+    assert_close(three_updates(8), three_updates(1))
+
+
+def test_8_devices_agree_with_1_from_new_weights():
+    assert_8_devices_agree_with_1(three_convs, start())
+
+
+def test_8_devices_agree_with_1_on_yolov5n(yolov5n):
+    assert_8_devices_agree_with_1(None, start(None, yolov5n))
 
 
 def test_accumulation_is_the_mean_over_mini_batches_with_the_statistics_passed_on():

@@ -132,8 +132,7 @@ class Detector:
         images = np.zeros((self.batch_size, *batch[0][1].pixels.shape), np.uint8)
         np.stack([item.pixels for _, item in batch], out=images[: len(batch)])
         variables = self._copies[turn % len(self._copies)]
-        one_by_one = self._on_cpu and self.batch_size > 1
-        detections = jax.device_get(_detect(self.model, self._suppression, variables, images, one_by_one))
+        detections = jax.device_get(_detect(self.model, self._suppression, variables, images))
         return [(number, self._found(item, *(x[row] for x in detections))) for row, (number, item) in enumerate(batch)]
 
     def _found(
@@ -146,20 +145,11 @@ class Detector:
         )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 4))
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _detect(
-    model: nn.Module,
-    settings: Suppression,
-    variables: Any,
-    images: Shaped[Array, "batch height width 3"],
-    one_by_one: bool = False,
+    model: nn.Module, settings: Suppression, variables: Any, images: Shaped[Array, "batch height width 3"]
 ) -> Detections:
-    def run(images: Array) -> Detections:
-        scaled = images if jnp.issubdtype(images.dtype, jnp.floating) else images / 255
-        padding = [(0, 0), *((0, -side % STRIDE) for side in images.shape[1:3]), (0, 0)]
-        levels: Any = model.apply(variables, jnp.pad(scaled, padding, constant_values=GREY / 255), train=False)
-        return detect(levels, settings)
-
-    if one_by_one:  # a whole batch's activations would fall out of a CPU's cache
-        return jax.tree.map(lambda x: x[:, 0], jax.lax.map(run, images[:, None]))
-    return run(images)
+    scaled = images if jnp.issubdtype(images.dtype, jnp.floating) else images / 255
+    padding = [(0, 0), *((0, -side % STRIDE) for side in images.shape[1:3]), (0, 0)]
+    levels: Any = model.apply(variables, jnp.pad(scaled, padding, constant_values=GREY / 255), train=False)
+    return detect(levels, settings)

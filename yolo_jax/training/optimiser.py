@@ -15,7 +15,10 @@ Scalar = Float[Array, ""]
 
 # YOLOv5's warm-up for SGD: biases start at ten times the peak rate, and momentum starts low.
 WARMUP_BIAS_RATE, WARMUP_MOMENTUM = 10.0, 0.8
-ADAM_BETA2, ADAM_EPSILON = 0.99, 1e-8
+ADAM_BETA2 = 0.99
+# Adam's ε, as a share of the gradient's root mean square. With the usual 1e-8, a weight whose gradient is only rounding
+# error takes a full step, and the number of devices shows in the weights at once.
+ADAM_EPSILON_SHARE = 0.25
 EMA_RAMP = 5  # the decay approaches its value five times as fast as the average forgets
 
 
@@ -25,14 +28,14 @@ class Optimiser:
     steps: int
 
     def init(self, params: Packed) -> optax.OptState:
-        return self._transformation(0).init(params.vectors)
+        return self._transformation(0, params).init(params.vectors)
 
     def update(
         self, step: Step, gradients: Packed, state: optax.OptState, params: Packed
     ) -> tuple[Packed, optax.OptState]:
         """New parameters and state."""
         directions: Any
-        directions, state = self._transformation(step).update(gradients.vectors, state, params.vectors)
+        directions, state = self._transformation(step, gradients).update(gradients.vectors, state, params.vectors)
         starts = {"biases": WARMUP_BIAS_RATE} if self.settings.kind == "sgd" else {}
         vectors = {
             group: vector - self.rate(step, starts.get(group, 0.0)) * directions[group]
@@ -56,7 +59,7 @@ class Optimiser:
     def _warm_up(self, step: Step, start: float, end: Scalar | float) -> Scalar:
         return start + (end - start) * jnp.minimum((step + 1) / (int(self.settings.warmup_steps) + 1), 1)
 
-    def _transformation(self, step: Step) -> optax.GradientTransformation:
+    def _transformation(self, step: Step, gradients: Packed) -> optax.GradientTransformation:
         settings = self.settings
         clip = optax.clip_by_global_norm(float(settings.clip))
         decay = optax.add_decayed_weights(
@@ -65,4 +68,6 @@ class Optimiser:
         if settings.kind == "sgd":
             momentum = self._warm_up(step, min(WARMUP_MOMENTUM, settings.momentum), settings.momentum)
             return optax.chain(clip, decay, optax.trace(momentum, nesterov=True))
-        return optax.chain(clip, optax.scale_by_adam(settings.momentum, ADAM_BETA2, ADAM_EPSILON), decay)
+        typical = jnp.minimum(optax.tree.norm(gradients), float(settings.clip)) / optax.tree.size(gradients) ** 0.5
+        epsilon = ADAM_EPSILON_SHARE * typical + 1e-12
+        return optax.chain(clip, optax.scale_by_adam(settings.momentum, ADAM_BETA2, epsilon), decay)
