@@ -15,9 +15,3 @@ optimiser:
   kind: sgd
   momentum: 0.937
   final_rate: 0.01
-  # The original states 0.01, 5e-4 and 10 for the sum of 64 images' gradients. These are the same for their mean.
-  nominal:
-    batch: 64
-    rate: 0.64
-    decay: 7.8125e-6
-    clip: 0.15625

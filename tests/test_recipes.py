@@ -51,6 +51,8 @@ def test_a_recipe_as_people_save_it(tmp_path, text, encoding):
         ("model: yolov5s", "'model' is a group"),
         ("augment: {flip: 0}\naugment: {hue: 0}", "line 2 repeats the key 'augment'"),
         ("epochs: [1\nseed: 2", "line 2"),
+        ("train: images\nnames: [cat]", "Give it as --data"),
+        ("lr: 1", "unknown key 'lr'. --help"),
         ("- epochs", "key: value"),
         ("extends: mine.yaml", "extends itself"),
     ],

@@ -16,6 +16,7 @@ NonNegative = Annotated[float, Ge(0)]
 Fraction = Annotated[float, Interval(ge=0, le=1)]
 BelowOne = Annotated[float, Interval(ge=0, lt=1)]
 ImageSize = Annotated[int, Interval(ge=32, le=8192), MultipleOf(32)]
+Place = Annotated[str, MinLen(1)]
 Precision = Literal["auto", "float32", "bfloat16"]
 Anchors = tuple[Annotated[tuple[tuple[Positive, Positive], ...], MinLen(1)], ...]
 
@@ -80,9 +81,9 @@ class Nominal(Settings):
     """What a recipe states, for the mean gradient of `batch` images in a long run."""
 
     batch: Annotated[Count, "images per update that these values are meant for"] = 64
-    rate: Annotated[Positive, "peak learning rate"] = 0.004
-    decay: Annotated[NonNegative, "weight decay of the kernels"] = 0.02
-    clip: Annotated[Positive, "limit on the gradient's global norm"] = 10.0
+    rate: Annotated[Positive | Auto, "peak learning rate; auto is the optimiser's usual one at 64"] = "auto"
+    decay: Annotated[NonNegative | Auto, "weight decay of the kernels"] = "auto"
+    clip: Annotated[Positive | Auto, "limit on the gradient's global norm"] = "auto"
     warmup_epochs: Annotated[NonNegative, "length of the warm-up"] = 3.0
     ema_updates: Annotated[Count, "updates that the weights' moving average looks back over"] = 10_000
 
@@ -95,6 +96,7 @@ class Optimiser(Settings):
     final_rate: Annotated[Fraction, "the last rate, as a share of the peak"] = 0.01
     nominal: Nominal = Nominal()
     rate: Annotated[Positive | Auto, "peak learning rate"] = "auto"
+    body_rate: Annotated[NonNegative | Auto, "share of the rate for the backbone's and neck's kernels"] = "auto"
     decay: Annotated[NonNegative | Auto, "weight decay of the kernels"] = "auto"
     clip: Annotated[Positive | Auto, "limit on the gradient's global norm"] = "auto"
     warmup_steps: Annotated[Annotated[int, Ge(0)] | Auto, "length of the warm-up"] = "auto"
@@ -105,10 +107,10 @@ class Optimiser(Settings):
 class Config(Settings):
     """One training run."""
 
-    data: Annotated[str | None, "a TFDS name or folder, a data.yaml, a COCO JSON file or a dataset's folder"] = None
-    data_dir: Annotated[str | None, "where TFDS keeps datasets (default: TFDS_DATA_DIR)"] = None
-    weights: Annotated[str | None, "start from a run's folder, a saved model or a YOLOv5 .pt"] = None
-    out: Annotated[str | None, "the run's folder (default: one in runs/, named after the settings)"] = None
+    data: Annotated[Place | None, "a TFDS name or folder, a data.yaml, a COCO JSON file or a dataset's folder"] = None
+    data_dir: Annotated[Place | None, "where TFDS keeps datasets (default: TFDS_DATA_DIR)"] = None
+    weights: Annotated[Place | None, "start from a run's folder, a saved model or a YOLOv5 .pt"] = None
+    out: Annotated[Place | None, "the run's folder (default: one in runs/, named after the settings)"] = None
     epochs: Annotated[Count, "passes over the training split"] = 100
     image_size: Annotated[ImageSize, "side of the square input; a multiple of 32"] = 640
     batch_size: Annotated[Count, "images per mini-batch, over all devices"] = 16

@@ -7,7 +7,8 @@ class UserError(Exception):
     """Something that the user can mend. The message names the file, the place and the remedy."""
 
 
-def nearest(key: str, known: list[str]) -> str:
-    """The name that a mistyped one most likely meant. The right word in the wrong group counts as near."""
+def suggest(key: str, known: list[str]) -> str:
+    """A sentence on what a mistyped name may have meant. The right word in the wrong group counts as near."""
     same_word = [name for name in known if name.split(".")[-1] == key.split(".")[-1].lstrip("-")]
-    return difflib.get_close_matches(key, same_word or known, n=1, cutoff=0)[0]
+    near = difflib.get_close_matches(key, same_word or known, n=1, cutoff=0 if same_word else 0.6)
+    return f"Did you mean '{near[0]}'?" if near else "--help lists the settings."

@@ -12,11 +12,12 @@ import yaml
 from etils import epath
 
 from yolo_jax.config import Config, leaf_settings
-from yolo_jax.errors import UserError, nearest
+from yolo_jax.errors import UserError, suggest
 
 T = TypeVar("T")
 
 BUILT_IN = epath.Path(str(importlib.resources.files("yolo_jax.configs")))
+_adapter: Any = functools.cache(pydantic.TypeAdapter)
 
 
 def load_config(recipe: epath.PathLike = "yolov5n", overrides: Mapping[str, Any] | None = None, **more: Any) -> Config:
@@ -35,18 +36,19 @@ def validate(kind: type[T], settings: Any, origin: str) -> T:
     if error["type"] == "unexpected_keyword_argument":
         if isinstance(error["input"], Mapping):
             key = next(iter(flatten({key: error["input"]})), key)
-        raise UserError(f"{origin}: unknown key '{key}'. Did you mean '{nearest(key, known)}'?")
+        raise UserError(f"{origin}: unknown key '{key}'. {suggest(key, known)}")
     key = next((name for name in known if f"{key}.".startswith(f"{name}.")), key)
     if key not in known:
-        raise UserError(
-            f"{origin}: '{key}' is a group of settings, not a value. Set one, such as '{nearest(key, known)}'."
-        )
+        example = next(name for name in known if name.startswith(key))
+        raise UserError(f"{origin}: '{key}' is a group of settings, not a value. Set one, such as '{example}'.")
+    if key.endswith("anchors"):
+        raise UserError(f"{origin}: {key} must be auto, or three levels of [width, height] pairs: [[[10, 13], …], …].")
     raise UserError(f"{origin}: {key} is {error['input']!r}. {error['msg']}.")
 
 
 def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Nested settings under dotted keys."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         if isinstance(value, Mapping):
             flat |= {f"{key}.{inner}": item for inner, item in flatten(value).items()}
@@ -67,11 +69,6 @@ def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
     return {key: (before[key], after[key]) for key in before if before[key] != after[key]}
 
 
-@functools.cache
-def _adapter(kind: type) -> pydantic.TypeAdapter[Any]:
-    return pydantic.TypeAdapter(kind)
-
-
 def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     nested: dict[str, Any] = {}
     for key, value in flat.items():
@@ -88,11 +85,14 @@ def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 def _read_recipe(name: str, folder: epath.Path, children: tuple[epath.Path, ...]) -> dict[str, Any]:
     path = _find_recipe(name, folder, children)
     try:
-        document = yaml.load(path.read_bytes(), _RecipeLoader) or {}
+        with path.open("rb") as file:
+            document = yaml.load(file, _RecipeLoader)
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML. Mend this: {' '.join(str(error).split())}") from error
     if not isinstance(document, dict):
         raise UserError(f"{path}: a recipe is made of `key: value` lines.")
+    if "names" in document:
+        raise UserError(f"{path} describes a dataset, not a run. Give it as --data.")
     parent = document.pop("extends", None)
     # A group whose lines are all commented out is read as None.
     groups = {setting.name.rpartition(".")[0] for setting in leaf_settings(Config)}

@@ -41,21 +41,25 @@ def test_predict_writes_a_line_for_each_image_and_goes_on_past_a_bad_one(shared,
     assert [path.name for path in (tmp_path / "pictures").iterdir()] == ["000002-dog.jpg"]
 
 
-def test_convert_train_and_eval_in_a_row(shapes, tmp_path):
+def test_convert_fine_tune_and_eval_in_a_row(shapes, yolov5n, tmp_path):
     data, out = tmp_path / "copy", tmp_path / "run"
     assert run("convert", "--data", shapes, "--out", data) == 0
-    tiny = "--image-size 64 --batch-size 3 --epochs 40 --validate-every 20 --model.width 0.125 --augment.mosaic 0"
-    assert (
-        run("train", "--data", data, "--out", out, *tiny.split(), "--augment.scale", 0, "--augment.translate", 0) == 0
+    flags = ["--image-size", 64, "--batch-size", 10, "--epochs", 80, "--validate-every", 40]
+    assert run("train", "--data", data, "--weights", yolov5n, "--out", out, *flags) == 0
+    assert run("eval", "--weights", out, "--data", data, "--json", tmp_path / "scores.json") == 0
+    lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
+    logged, scores = (
+        max(lines, key=lambda line: line.get("fitness", -1)),
+        json.loads((tmp_path / "scores.json").read_text()),
     )
-    assert run("eval", "--weights", out, "--data", data, "--json", tmp_path / "validation.json") == 0
-    assert run("eval", "--weights", out, "--data", data, "--split", "train", "--json", tmp_path / "train.json") == 0
-    logged = max(
-        (json.loads(line) for line in (out / "metrics.jsonl").open()), key=lambda line: line.get("fitness", -1)
-    )
-    assert json.loads((tmp_path / "validation.json").read_text())["ap"] == pytest.approx(logged["ap"])
-    assert json.loads((tmp_path / "train.json").read_text())["ap50"] > 0.3
+    assert scores["ap"] == pytest.approx(logged["ap"]) and scores["ap50"] > 0.3
     assert read_weights(out).spec.image_size == 64
+
+
+def test_a_mistyped_source_leaves_earlier_results_alone(yolov5n, tmp_path):
+    (tmp_path / "detections.jsonl").write_text("earlier")
+    assert run("predict", "--weights", yolov5n, tmp_path / "imagse", "--out", tmp_path) == 1
+    assert (tmp_path / "detections.jsonl").read_text() == "earlier"
 
 
 @pytest.mark.parametrize(
@@ -64,6 +68,8 @@ def test_convert_train_and_eval_in_a_row(shapes, tmp_path):
         ("train --epoch 3", "Did you mean '--epochs'"),
         ("train --flip 0", "Did you mean '--augment.flip'"),
         ("train --image-size 100", "image_size is '100'. Input should be a multiple of 32"),
+        ("train --data=", "data is ''"),
+        ("train --model.anchors [1,", "[width, height] pairs"),
         ("train --config yolov9", "no recipe 'yolov9'"),
         ("train --data nowhere/data.yaml", "nowhere/data.yaml"),
         ("eval --weights absent.pt --data x", "absent.pt: no such file"),

@@ -186,3 +186,17 @@ def test_coco128_txt_agrees_with_its_json(shared, tmp_path):
         corners = [[x, y, x + w, y + h] for x, y, w, h in (entry["bbox"] for entry in truths)]
         np.testing.assert_allclose(annotation.boxes * ([image["width"], image["height"]] * 2), corners, atol=0.01)
         assert [category_ids[label] for label in annotation.labels] == [entry["category_id"] for entry in truths]
+
+
+def test_a_missing_folder_is_not_taken_for_another(tmp_path):
+    for split in ("train", "val"):
+        for kind, name, content in (("images", "a.png", split), ("labels", "a.txt", "0 0.5 0.5 0.2 0.2")):
+            (tmp_path / kind / split).mkdir(parents=True)
+            (tmp_path / kind / split / name).write_text(content)
+    (tmp_path / "data.yaml").write_text(
+        "train: [images/train, extra/images]\nval: images/val\ntest: ../test/images\nnames: [a]"
+    )
+    dataset = open_dataset(str(tmp_path))
+    assert dataset.split_names == ("train", "val")
+    with pytest.raises(UserError, match="no such file or folder as extra/images"):
+        dataset.split("train")

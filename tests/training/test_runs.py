@@ -1,5 +1,7 @@
 import dataclasses
 import json
+import shutil
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -7,10 +9,12 @@ import pytest
 from samples import assert_close, random_weights, three_convs
 
 import yolo_jax
+from yolo_jax.data.shapes import generate_shapes
 from yolo_jax.errors import UserError
-from yolo_jax.losses import Term, Yolov5Loss
+from yolo_jax.losses import Term, Yolov5Loss, assign_by_side_ratio, giou_loss
 from yolo_jax.models import build_model
 from yolo_jax.training.checkpoints import Checkpoints
+from yolo_jax.training.identity import identify_part, identify_split
 from yolo_jax.training.start import first_variables
 from yolo_jax.weights import read_weights, save_model
 
@@ -67,7 +71,7 @@ def test_a_different_run_is_refused_and_nothing_is_touched(shapes, finished, tmp
     before = contents(finished)
     with pytest.raises(UserError, match=r"augment\.flip was 0\.5, and is now 0\.0"):
         yolo_jax.train(config_for(shapes, finished, **{"augment.flip": 0}), model=three_convs)
-    with pytest.raises(UserError, match="model= was three_convs, and is now None"):
+    with pytest.raises(UserError, match=r"model= was three_convs \(\w+\), and is now None"):
         yolo_jax.train(config_for(shapes, finished))
     assert contents(finished) == before
 
@@ -106,3 +110,40 @@ def test_weights_of_another_size_are_refused_before_the_run_exists(shapes, tmp_p
     with pytest.raises(UserError, match=r"tiny\.npz doesn't fit .*--model.width 0\.0625"):
         yolo_jax.train(config_for(shapes, tmp_path / "run", weights=tmp_path / "tiny.npz"))
     assert not (tmp_path / "run").exists()
+
+
+def test_a_run_whose_checkpoints_were_deleted_is_not_started_again(shapes, finished, tmp_path):
+    copy = shutil.copytree(finished, tmp_path / "copy", ignore=shutil.ignore_patterns("checkpoints"))
+    before = contents(copy)
+    with pytest.raises(UserError, match="no checkpoint to resume"):
+        yolo_jax.train(config_for(shapes, copy), model=three_convs)
+    assert contents(copy) == before
+
+
+def test_unreadable_images_are_all_named_at_the_start_and_mending_them_frees_the_folder(tmp_path):
+    for index in range(6):
+        (tmp_path / f"{index}.png").write_bytes(generate_shapes(1, index).read_image(0) if index > 2 else b"none")
+        (tmp_path / f"{index}.txt").write_text("0 0.5 0.5 0.2 0.2")
+    with pytest.raises(UserError, match="3 images can't be read") as error:
+        yolo_jax.train(config_for(tmp_path, tmp_path / ".run"), model=three_convs)
+    assert all(f"{index}.png" in str(error.value) for index in range(3))
+    (tmp_path / "0.png").unlink()
+    with pytest.raises(UserError, match="2 images can't be read"):
+        yolo_jax.train(config_for(tmp_path, tmp_path / ".run"), model=three_convs)
+
+
+def test_parts_and_data_that_differ_are_told_apart():
+    def scaled(factor):
+        return lambda predicted, target: factor * giou_loss(predicted, target)
+
+    def parts():
+        boxes = [scaled(1), scaled(2), lambda a, b: abs(a - b).sum(-1), lambda a, b: abs(a - b).max(-1), giou_loss]
+        assigners = [partial(assign_by_side_ratio, limit=limit) for limit in (2, 8)]
+        return [*boxes, *assigners, *map(Yolov5Loss, boxes), Yolov5Loss(giou_loss, box_gain=1.0)]
+
+    assert list(map(identify_part, parts())) == list(map(identify_part, parts()))
+    assert len(set(map(identify_part, parts()))) == len(parts())
+    split = generate_shapes(3, 0)
+    assert identify_split(split) != identify_split(
+        dataclasses.replace(split, read_image=generate_shapes(3, 1).read_image)
+    )

@@ -43,7 +43,8 @@ def resample(
         strips = interpolate(y, 1, tile, lambda row: pool[images[tile], row])  # (size, 2, side, 3)
         columns = strips.transpose(1, 2, 0, 3)
         halves = interpolate(x, 0, 2 * np.arange(2)[:, None] + right, lambda column: columns[right, column])
-        pixels = jnp.where(below[..., None], *halves[::-1].transpose(0, 2, 1, 3))
+        upper, lower = halves.swapaxes(1, 2)
+        pixels = jnp.where(below[..., None], lower, upper)
     else:
         tile = 2 * below + right
         pixels = interpolate(

@@ -27,11 +27,13 @@ def run(arguments: argparse.Namespace) -> None:
 
     from yolo_jax.data.sources import open_dataset
     from yolo_jax.evaluation import evaluate
+    from yolo_jax.evaluation.coco import warn_of_dense_images
     from yolo_jax.inference import load
     from yolo_jax.report.progress import describe_metrics
 
     detector = load(arguments.weights, **dataclasses.asdict(EVALUATION) | given_settings(arguments, Inference))
     split = open_dataset(arguments.data, arguments.data_dir).for_evaluation(arguments.split)
+    warn_of_dense_images(split)
     metrics = evaluate(
         detector, split, functools.partial(tqdm, total=len(split), unit=" images", disable=None, leave=False)
     )

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from yolo_jax.config import Config, leaf_settings
-from yolo_jax.errors import UserError, nearest
+from yolo_jax.errors import UserError, suggest
 
 
 def add_settings(parser: argparse.ArgumentParser, defaults: Any) -> None:
@@ -22,7 +22,7 @@ def add_settings(parser: argparse.ArgumentParser, defaults: Any) -> None:
         elif typing.get_origin(annotation) is Literal:
             options = {"metavar": "|".join(typing.get_args(annotation))}
         elif name == "model.anchors":
-            options = {"metavar": "JSON", "type": lambda text: text if text == "auto" else json.loads(text)}
+            options = {"metavar": "JSON", "type": _json_or_text}
         text = description if default is None else f"{description} (default: {default})"
         group = groups(name.split(".")[0] if "." in name else "")
         group.add_argument(f"--{name.replace('_', '-')}", dest=name, default=argparse.SUPPRESS, help=text, **options)
@@ -46,5 +46,11 @@ def add_weights(parser: argparse.ArgumentParser) -> None:
 def refuse_unknown(unknown: Sequence[str], parser: argparse.ArgumentParser) -> None:
     if unknown:
         flag, known = unknown[0].split("=")[0], re.findall(r"--[\w.-]+", parser.format_usage())
-        hint = f"Did you mean '{nearest(flag, known)}'?" if flag.startswith("-") else f"See `{parser.prog} --help`."
-        raise UserError(f"{parser.prog} doesn't take '{flag}'. {hint}")
+        raise UserError(f"{parser.prog} doesn't take '{flag}'. {suggest(flag, known)}")
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text

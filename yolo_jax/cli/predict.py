@@ -23,10 +23,16 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError("--draw needs a place for the pictures. Add --out DIR.")
     cache_compilations()
 
+    from etils import epath
+
     from yolo_jax.inference import load
+    from yolo_jax.inference.inputs import each_image
     from yolo_jax.report.detections import report_detections
 
     detector = load(arguments.weights, **given_settings(arguments, Inference))
-    images, unreadable = report_detections(detector.try_predict(arguments.sources), arguments.out, draw=arguments.draw)
+    sources = list(each_image(arguments.sources))
+    if not any(epath.Path(str(source)).exists() for source in sources):
+        raise UserError(f"{sources[0]}: no such file or folder. Check the path.")
+    images, unreadable = report_detections(detector.try_predict(sources), arguments.out, draw=arguments.draw)
     if unreadable:
         raise UserError(f"{unreadable} of {images} images could not be read.")

@@ -36,7 +36,7 @@ def cache_compilations() -> None:
     """A second start then compiles nothing. JAX_ENABLE_COMPILATION_CACHE=false turns this off."""
     import jax
 
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
 
@@ -45,7 +45,7 @@ def use_a_device_per_core() -> None:
     """Unless the user has chosen the number of CPU devices."""
     import jax
 
-    if jax.config.jax_num_cpu_devices < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
+    if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
         jax.config.update("jax_num_cpu_devices", usable_cores())
 
 

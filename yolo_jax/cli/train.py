@@ -24,12 +24,9 @@ def run(arguments: argparse.Namespace) -> None:
     from yolo_jax.weights import read_weights
 
     settings = given_settings(arguments, Config)
-    if arguments.config is None and "weights" in settings:
-        theirs = read_weights(settings["weights"]).spec.architecture
-        settings = {
-            "model.depth": theirs.depth,
-            "model.width": theirs.width,
-            "model.activation": theirs.activation,
-        } | settings
+    if arguments.config is None and settings.get("weights"):
+        spec = read_weights(settings["weights"]).spec
+        inherited = {f"model.{name}": getattr(spec.architecture, name) for name in ("depth", "width", "activation")}
+        settings = inherited | {"image_size": spec.image_size, "norm.epsilon": spec.epsilon} | settings
     config = load_config(arguments.config or ("yolov5n" if "data" in settings else "demo"), settings)
     train(config if config.data else with_demo_data(config))

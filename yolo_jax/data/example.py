@@ -47,6 +47,7 @@ class Split:
     read_image: Callable[[int], bytes]  # the encoded image; safe to call from many threads
     problems: Sequence[Problem] = ()
     labels_at: str = ""  # for messages: where the labels were looked for
+    prepared: bool = False  # a TFDS dataset, not loose files
 
     def __len__(self) -> int:
         return len(self.annotations)

@@ -9,7 +9,7 @@ from PIL import ExifTags, Image
 
 from yolo_jax.errors import UserError
 
-IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff"})
+IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".avif", ".png", ".webp", ".bmp", ".tif", ".tiff"})
 
 
 def decode_image(

@@ -89,7 +89,7 @@ class Loader:
                 for tile, position in enumerate(update.tiles[sample]):
                     annotation = self.split.annotations[update.images[position]]
                     objects = ~annotation.crowd
-                    where = device, row, slice(filled, filled := filled + np.count_nonzero(objects))
+                    where = device, row, slice(filled, filled := filled + int(objects.sum()))
                     boxes[where] = annotation.boxes[objects] * (images[position]["size"] * 2)
                     labels[where], tiles[where], valid[where] = annotation.labels[objects], tile, True
 

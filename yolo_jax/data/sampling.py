@@ -66,7 +66,8 @@ class Sampler:
     @functools.cached_property
     def ladder(self) -> tuple[int, ...]:
         """At most three label capacities. The top one holds the worst case, and a lower one must halve the work."""
-        rungs, top = [], _round_up(self._greatest_need())
+        rungs: list[int] = []
+        top = _round_up(self._greatest_need())
         needs = np.array([self._need(self.update(step)) for step in range(LADDER_SAMPLE)])
         while len(rungs) < 2 and len(needs):
             rung = _round_up(needs[needs <= 2 * np.quantile(needs, 0.5, method="lower")].max())

@@ -19,7 +19,7 @@ def generate_shapes(images: int, seed: int) -> Split:
         boxes, labels = _scatter_boxes(random), []
         for box in boxes:
             labels.append(random.integers(len(CLASSES)))
-            colour = random.permutation([255, random.integers(256), random.integers(256)]).tolist()
+            colour = random.permutation(np.array([255, random.integers(256), random.integers(256)])).tolist()
             cv2.fillPoly(image, [_outline(CLASSES[labels[-1]], box)], colour)
         encoded.append(cv2.imencode(".png", image)[1].tobytes())
         no = np.zeros(len(boxes), bool)

@@ -1,5 +1,6 @@
 """COCO's average precision, computed by faster-coco-eval."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,9 @@ from jaxtyping import Float
 from yolo_jax.data.example import Split
 from yolo_jax.inference import Found
 
+logger = logging.getLogger(__name__)
+
+MOST_SCORED = 100  # detections of one class in one image, by the protocol
 SUMMARY = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large", "ar1", "ar10", "ar100")
 OUTSIDE_EVERY_AREA_RANGE = -1.0  # the protocol then counts a truth neither as found nor as missed
 
@@ -42,6 +46,13 @@ def coco_metrics(split: Split, found: Sequence[Found]) -> dict[str, Any]:
     ]
     summary = {name: _score(value) for name, value in zip(SUMMARY, scorer.stats, strict=False)}
     return {**summary, "images": len(split), "classes": classes}
+
+
+def warn_of_dense_images(split: Split) -> None:
+    dense = sum(np.bincount(each.labels, minlength=1).max() > MOST_SCORED for each in split.annotations)
+    if dense:
+        message = "%s: %d images have over %d objects of one class. COCO's AP scores no more, so it can't reach 1."
+        logger.warning(message, split.origin, dense, MOST_SCORED)
 
 
 def _corner_and_size(boxes: Float[np.ndarray, "n 4"]) -> Float[np.ndarray, "n 4"]:

@@ -8,6 +8,7 @@ from etils import epath
 
 from yolo_jax.data.fitting import Pixels
 from yolo_jax.data.images import IMAGE_SUFFIXES, decode_image
+from yolo_jax.data.sources.files import Files
 from yolo_jax.errors import UserError
 
 Source = str | os.PathLike[str] | np.ndarray | Callable[[], np.ndarray]
@@ -15,7 +16,7 @@ Source = str | os.PathLike[str] | np.ndarray | Callable[[], np.ndarray]
 
 def each_image(sources: Source | Iterable[Source]) -> Iterator[Source]:
     """One source an image: a folder stands for the images below it, in order of name."""
-    if isinstance(sources, str | os.PathLike) or callable(sources) or getattr(sources, "ndim", 4) != 4:
+    if isinstance(sources, str | os.PathLike) or not isinstance(sources, Iterable) or getattr(sources, "ndim", 4) != 4:
         sources = [sources]  # type: ignore[list-item]
     for source in sources:  # type: ignore[union-attr]
         if isinstance(source, str | os.PathLike) and epath.Path(source).is_dir():
@@ -43,13 +44,6 @@ def read_pixels(source: Source) -> Pixels:
 
 
 def _images_in(folder: epath.Path) -> list[epath.Path]:
-    def walk(folder: epath.Path) -> Iterator[epath.Path]:
-        for path in sorted(path for path in folder.iterdir() if not path.name.startswith(".")):
-            if path.suffix.lower() in IMAGE_SUFFIXES:
-                yield path
-            elif path.is_dir():
-                yield from walk(path)
-
-    if images := list(walk(folder)):
+    if images := list(Files().walk(folder, IMAGE_SUFFIXES)):
         return images
     raise UserError(f"{folder} holds no images. Name a folder with {', '.join(sorted(IMAGE_SUFFIXES))} files.")

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import itertools
 import json
 import logging
 from collections.abc import Iterator
@@ -19,7 +18,6 @@ logger = logging.getLogger(__name__)
 
 def report_detections(results: Iterator[Found | Unreadable], out: str | None, *, draw: bool) -> tuple[int, int]:
     """Write `out`/detections.jsonl, or print a line an image. Gives the counts of all images and of unreadable ones."""
-    results = itertools.chain([next(results)], results)  # a job that can't start leaves earlier results alone
     folder, images, unreadable = epath.Path(out or "."), 0, 0
     if out:
         (folder / "pictures" if draw else folder).mkdir(parents=True, exist_ok=True)

@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 def with_demo_data(config: Config) -> Config:
     folder = cache_folder() / "demo" / "shapes"
-    logger.info("No --data, so this is the demo: generated shapes, in %s", folder)
+    logger.info("No --data, so this run is on the demo's generated shapes, in %s", folder)
     if not folder.exists():
         write_tfds({"train": generate_shapes(512, seed=0), "validation": generate_shapes(64, seed=1)}, folder)
     return dataclasses.replace(config, data=str(folder))

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,11 +11,14 @@ import numpy as np
 from etils import epath
 
 from yolo_jax.config import Config
+from yolo_jax.data.checking import check_images
+from yolo_jax.data.classes import find_classes
 from yolo_jax.data.example import Split
 from yolo_jax.data.loader import Loader, label_counts
 from yolo_jax.data.sampling import Partners, Sampler
 from yolo_jax.data.sources import open_dataset
 from yolo_jax.errors import UserError
+from yolo_jax.evaluation.coco import warn_of_dense_images
 from yolo_jax.evaluation.evaluate import check_scorable
 from yolo_jax.losses import Assigner, BoxLoss, DetectionLoss
 from yolo_jax.models import ModelBuilder, build_model, initialise
@@ -24,9 +27,10 @@ from yolo_jax.report.plots import save_curves
 from yolo_jax.training.checkpoints import Checkpoint, Checkpoints
 from yolo_jax.training.detection import DetectionObjective, DetectionTask, build_loss
 from yolo_jax.training.devices import AXIS, choose_devices
+from yolo_jax.training.identity import digest, identify_part, identify_split, name_of
 from yolo_jax.training.loop import Loop
 from yolo_jax.training.optimiser import Optimiser
-from yolo_jax.training.run_folder import RunFolder, digest, identify_split
+from yolo_jax.training.run_folder import RunFolder
 from yolo_jax.training.scaling import describe_scaling, resolve_auto
 from yolo_jax.training.start import check_weights, first_variables, model_spec
 from yolo_jax.training.step import first_state
@@ -41,15 +45,17 @@ class Result(NamedTuple):
 
 
 def train(
-    config: Config | epath.PathLike,
+    config: Config | Mapping[str, Any] | epath.PathLike,
     *,
     loss: DetectionLoss | None = None,
     box_loss: BoxLoss | None = None,
     assigner: Assigner | None = None,
     model: ModelBuilder | None = None,
 ) -> Result:
-    """Start the run that a Config or a recipe describes, or resume it. Each keyword replaces one part."""
-    config = validate(Config, config, "config") if isinstance(config, Config) else load_config(config)
+    """Start the run that a Config, its settings or a recipe describes, or resume it. Each keyword replaces one part."""
+    if not isinstance(config, Config):
+        config = load_config(overrides=config) if isinstance(config, Mapping) else load_config(config)
+    config = validate(Config, config, "config")
     if config.data is None:
         raise UserError("The config names no data. Set `data` to a dataset.")
     if loss and (box_loss or assigner):
@@ -60,12 +66,13 @@ def train(
     weights = read_weights(config.weights) if config.weights else None
     training, validation = open_dataset(config.data, config.data_dir).for_training()
     check_scorable(validation)
+    warn_of_dense_images(validation)
 
     sampler = Sampler(label_counts(training), config.batch_size * config.accumulate, _partners(config), config.seed)
-    spec = model_spec(config, training.classes, weights, _name(model))
-    config = resolve_auto(
-        dataclasses.replace(config, model=spec.architecture), sampler.steps_per_epoch, len(spec.classes)
-    )
+    spec = model_spec(config, training.classes, weights, model and name_of(model))
+    new_share = float(np.mean(find_classes(spec.classes, weights.spec.classes) < 0)) if weights else None
+    config = dataclasses.replace(config, model=spec.architecture)
+    config = resolve_auto(config, sampler.steps_per_epoch, len(spec.classes), new_share)
     network = build_model(spec, model, precision=config.precision, momentum=float(config.norm.momentum), axis_name=AXIS)
     if weights:
         check_weights(network, weights, str(config.weights))
@@ -87,9 +94,12 @@ def train(
 
     with contextlib.closing(Checkpoints(folder.checkpoints)) as checkpoints:
         template = jax.eval_shape(lambda: first_state(initialise(network, jax.random.key(0)), optimiser))
-        if start := checkpoints.latest(template):
+        start = checkpoints.latest(template)
+        folder.rewind_log(int(start.state.step) if start else 0)
+        if start:
             logger.info("Resuming after update %d of %d.", start.state.step, optimiser.steps)
         else:
+            check_images([training, validation])
             start = Checkpoint(first_state(first_variables(network, spec, weights, config.seed), optimiser), {})
             task.draw_batch(folder.batch_picture)
 
@@ -116,11 +126,6 @@ def _identify(
     return {
         "training data": identify_split(training),
         "validation data": identify_split(validation),
-        "weights": digest(map(np.asarray, jax.tree.leaves(weights.variables))) if weights else None,
-        **{f"{role}=": _name(part) for role, part in parts.items()},
+        "weights": digest(jax.tree.leaves(weights.variables)) if weights else None,
+        **{f"{role}=": part and identify_part(part) for role, part in parts.items()},
     }
-
-
-def _name(part: Callable[..., Any] | None) -> str | None:
-    part = getattr(part, "func", part)  # of a functools.partial
-    return None if part is None else getattr(part, "__name__", type(part).__name__)

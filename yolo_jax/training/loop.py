@@ -49,19 +49,17 @@ class Loop:
         done, best = int(start.state.step), start.best
         self._state, self._key = replicate((start.state, jax.random.key(self.config.seed)), self.devices)
         self._batches = self.task.batches(done, self.optimiser.steps)
-        self.folder.rewind_log(done)
         drawn = time.monotonic()
         with Progress(self.optimiser.steps, done, self._update_size) as progress:
             for epoch in range(done // self._steps_per_epoch + 1, self.config.epochs + 1):
                 line = self._train_epoch(epoch, progress)
                 state: TrainState = jax.device_get(self._state)
-                if epoch % self.config.validate_every == 0 or epoch == self.config.epochs:
-                    metrics = self.task.evaluate(state.averaged_variables())
-                    line |= metrics
-                    if metrics["fitness"] >= best.get("fitness", -math.inf):
-                        best = {"epoch": epoch, **metrics}
-                        self.save_best(state.averaged_variables())
-                self.folder.log(line)
+                validated = epoch % self.config.validate_every == 0 or epoch == self.config.epochs
+                metrics = self.task.evaluate(state.averaged_variables()) if validated else {}
+                self.folder.log(line := line | metrics)
+                if metrics and metrics["fitness"] >= best.get("fitness", -math.inf):
+                    best = {"epoch": epoch, **metrics}
+                    self.save_best(state.averaged_variables())
                 self.checkpoints.save(Checkpoint(state, best))
                 logger.info(describe_epoch(line, self.config.epochs))
                 if time.monotonic() > drawn + REDRAW_SECONDS:

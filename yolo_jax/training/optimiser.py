@@ -37,8 +37,9 @@ class Optimiser:
         directions: Any
         directions, state = self._transformation(step, gradients).update(gradients.vectors, state, params.vectors)
         starts = {"biases": WARMUP_BIAS_RATE} if self.settings.kind == "sgd" else {}
+        shares = {"kernels": float(self.settings.body_rate)}
         vectors = {
-            group: vector - self.rate(step, starts.get(group, 0.0)) * directions[group]
+            group: vector - shares.get(group, 1) * self.rate(step, starts.get(group, 0.0)) * directions[group]
             for group, vector in params.vectors.items()
         }
         return Packed(vectors, params.layout), state
@@ -53,8 +54,8 @@ class Optimiser:
     def average(self, step: Step, average: Any, variables: Any) -> Any:
         """The moving average after this step. Its decay starts at 0, so the first weights are soon forgotten."""
         decay = float(self.settings.ema_decay)
-        decay *= -jnp.expm1(-EMA_RAMP * (1 - decay) * (step + 1))
-        return optax.incremental_update(variables, average, 1 - decay)
+        ramp = -jnp.expm1(-EMA_RAMP * (1 - decay) * (step + 1))
+        return optax.incremental_update(variables, average, 1 - decay * ramp)
 
     def _warm_up(self, step: Step, start: float, end: Scalar | float) -> Scalar:
         return start + (end - start) * jnp.minimum((step + 1) / (int(self.settings.warmup_steps) + 1), 1)
@@ -63,7 +64,7 @@ class Optimiser:
         settings = self.settings
         clip = optax.clip_by_global_norm(float(settings.clip))
         decay = optax.add_decayed_weights(
-            float(settings.decay), lambda groups: {name: name == "kernels" for name in groups}
+            float(settings.decay), lambda groups: {name: name.endswith("kernels") for name in groups}
         )
         if settings.kind == "sgd":
             momentum = self._warm_up(step, min(WARMUP_MOMENTUM, settings.momentum), settings.momentum)

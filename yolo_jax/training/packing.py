@@ -17,7 +17,7 @@ Member = tuple[tuple[str, ...], tuple[int, ...]]  # an array's path in the tree,
 
 @struct.dataclass
 class Packed:
-    """A pytree of vectors. Parameters are grouped as `kernels`, `biases` and `scales`; other variables by dtype."""
+    """A pytree of vectors. Parameters are `kernels`, `head_kernels`, `biases` or `scales`; the rest go by dtype."""
 
     vectors: dict[str, Shaped[Array, "_"]]
     layout: tuple[tuple[str, tuple[Member, ...]], ...] = struct.field(pytree_node=False)
@@ -33,7 +33,7 @@ class Packed:
         return cls(vectors, layout)
 
     def unpack(self) -> dict[str, Any]:
-        arrays = {}
+        arrays: dict[tuple[str, ...], Any] = {}
         for name, members in self.layout:
             vector, ends = self.vectors[name], np.cumsum([math.prod(shape) for _, shape in members])
             parts = vector.__array_namespace__().split(vector, ends[:-1])
@@ -44,7 +44,9 @@ class Packed:
 def _group(path: tuple[str, ...], array: Array) -> str:
     if path[0] != "params":
         return array.dtype.name
-    return "kernels" if array.ndim > 1 else "biases" if path[-1].startswith("bias") else "scales"
+    if array.ndim > 1:
+        return "head_kernels" if path[1] == "head" else "kernels"
+    return "biases" if path[-1].startswith("bias") else "scales"
 
 
 def _join(vectors: list[Any]) -> Any:

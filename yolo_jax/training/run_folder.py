@@ -1,18 +1,15 @@
 """A run's folder: whose it is, and the files in it."""
 
 import dataclasses
-import hashlib
 import json
-from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 from etils import epath
 
 from yolo_jax.config import Config
-from yolo_jax.data.example import Split
 from yolo_jax.errors import UserError
 from yolo_jax.recipes import differences, load_config, to_yaml
+from yolo_jax.training.identity import digest
 from yolo_jax.weights.loading import BEST_MODEL
 from yolo_jax.weights.saved import replace_file
 
@@ -29,35 +26,37 @@ class RunFolder:
         self.curves, self.batch_picture = self.path / "curves.png", self.path / "batch.jpg"
         self.predictions_picture, self._metrics = self.path / "predictions.jpg", self.path / "metrics.jsonl"
         self._config, self._inputs = self.path / "config.yaml", self.path / "inputs.json"
-        if self._inputs.exists() and self._config.exists():
+        results = [path for path in (self.best_model, self._metrics) if path.exists()]
+        results += self.checkpoints.iterdir() if self.checkpoints.exists() else []
+        if not (self._inputs.exists() and self._config.exists()):
+            self._refuse_to_overwrite(
+                [*results, self._config, self.curves, self.batch_picture, self.predictions_picture]
+            )
+            self._create(config, inputs)
+        elif results:
             self._check_same_run(config, inputs)
-        else:
+        else:  # it stopped before it had anything to lose
             self._create(config, inputs)
         self.lines: list[dict[str, Any]] = []
 
     def rewind_log(self, step: int) -> None:
         """Keep the lines up to a checkpoint's step. Later ones will be written again."""
-        if self._metrics.exists():
-            lines = map(json.loads, self._metrics.read_text().splitlines())
-            self.lines = [line for line in lines if line["step"] <= step]
+        lines = list(map(json.loads, self._metrics.read_text().splitlines())) if self._metrics.exists() else []
+        if step == 0 and (lines[-1]["epoch"] > 1 if lines else self.best_model.exists()):
+            raise UserError(f"{self.path} holds a run, but no checkpoint to resume it from. Choose a new --out.")
+        self.lines = [line for line in lines if line["step"] <= step]
 
     def log(self, line: dict[str, Any]) -> None:
         """The file is replaced whole: a bucket has no append, and a kill leaves no half line."""
         self.lines.append(line)
         replace_file(self._metrics, "".join(json.dumps(each) + "\n" for each in self.lines).encode())
 
-    def _create(self, config: Config, inputs: dict[str, str | None]) -> None:
-        for path in (
-            self.best_model,
-            self.checkpoints,
-            self.curves,
-            self.batch_picture,
-            self.predictions_picture,
-            self._metrics,
-            self._config,
-        ):
+    def _refuse_to_overwrite(self, paths: list[epath.Path]) -> None:
+        for path in paths:
             if path.exists():
-                raise UserError(f"{path} exists, and is not part of a run that can be resumed. Choose another --out.")
+                raise UserError(f"{path} exists, and is not part of a run that can be resumed. Choose a new --out.")
+
+    def _create(self, config: Config, inputs: dict[str, str | None]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         replace_file(self._inputs, json.dumps(inputs, indent=2).encode())
         replace_file(self._config, to_yaml(dataclasses.replace(config, out=None)).encode())
@@ -75,21 +74,8 @@ class RunFolder:
             )
 
 
-def identify_split(split: Split) -> str:
-    labels = (
-        array for annotation in split.annotations for array in (annotation.boxes, annotation.labels, annotation.crowd)
-    )
-    return f"{len(split)} images ({digest([np.array(split.classes), *labels])})"
-
-
-def digest(arrays: Iterable[np.ndarray]) -> str:
-    hashed = hashlib.sha256()
-    for array in arrays:
-        hashed.update(array.tobytes() + b"|")
-    return hashed.hexdigest()[:8]
-
-
 def _default_name(config: Config, inputs: dict[str, str | None]) -> str:
     """The same command finds its own folder again, and a different one gets a new folder."""
-    settings = to_yaml(dataclasses.replace(config, **dict.fromkeys(PLACES))) + json.dumps(inputs)
-    return f"runs/{epath.Path(str(config.data)).stem or 'run'}-{digest([np.array(settings)])}"
+    nowhere: dict[str, Any] = dict.fromkeys(PLACES)
+    settings = to_yaml(dataclasses.replace(config, **nowhere)) + json.dumps(inputs)
+    return f"runs/{epath.Path(str(config.data)).stem or 'run'}-{digest([settings])}"

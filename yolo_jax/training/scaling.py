@@ -9,20 +9,34 @@ from yolo_jax.config import Config
 MIN_WARMUP_STEPS = 100
 WARMUP_SHARE = 0.1  # of the run, at most
 EMA_SHARE = 0.05
+# Rate, decay and clipping for the mean gradient of 64 images. YOLOv5 states 0.01, 5e-4 and 10 for their sum.
+NOMINAL = {
+    "adamw": {"rate": 0.004, "decay": 0.02, "clip": 10.0},
+    "sgd": {"rate": 0.01 * 64, "decay": 5e-4 / 64, "clip": 10 / 64},
+}
+# At its full rate, Adam wipes out trained features within a few updates. New classes need them to move more.
+BODY_RATE_FOR_KNOWN_CLASSES, BODY_RATE_FOR_NEW_CLASSES = 0.05, 0.3
 NORM_SHARE = 0.1
 NORM_MEMORY = 1 / 0.03  # mini-batches: YOLOv5's momentum of 0.97
 
 
-def resolve_auto(config: Config, steps_per_epoch: int, num_classes: int = 80) -> Config:
-    """Fill in the `auto` settings that depend on the run. Values that are given stay as they are."""
-    optimiser, nominal = config.optimiser, config.optimiser.nominal
+def resolve_auto(config: Config, steps_per_epoch: int, num_classes: int = 80, new_share: float | None = None) -> Config:
+    """Fill in the `auto` settings that depend on the run. Values that are given stay as they are.
+
+    `new_share` is the share of the classes that the loaded weights don't know, or None if none are loaded.
+    """
+    optimiser, nominal = config.optimiser, _fill(config.optimiser.nominal, **NOMINAL[config.optimiser.kind])
     steps, ratio = config.epochs * steps_per_epoch, config.batch_size * config.accumulate / nominal.batch
     # Either way, rate × decay grows with the batch, so the weights forget as much per image.
     rate_factor, decay_factor = (ratio, 1.0) if optimiser.kind == "sgd" else (math.sqrt(ratio), math.sqrt(ratio))
     warmup = max(nominal.warmup_epochs * steps_per_epoch, MIN_WARMUP_STEPS) if nominal.warmup_epochs else 0
+    body_rate = 1.0
+    if new_share is not None and optimiser.kind == "adamw":
+        body_rate = (1 - new_share) * BODY_RATE_FOR_KNOWN_CLASSES + new_share * BODY_RATE_FOR_NEW_CLASSES
     optimiser = _fill(
-        optimiser,
+        dataclasses.replace(optimiser, nominal=nominal),
         rate=nominal.rate * rate_factor,
+        body_rate=body_rate,
         decay=nominal.decay * decay_factor,
         clip=nominal.clip / ratio,
         warmup_steps=round(min(warmup, WARMUP_SHARE * steps)),
@@ -38,7 +52,8 @@ def describe_scaling(config: Config, steps: int) -> str:
     optimiser, nominal = config.optimiser, config.optimiser.nominal
     return (
         f"{optimiser.kind}, scaled from rate {nominal.rate:g} at {nominal.batch} images to {steps} updates of "
-        f"{config.batch_size * config.accumulate}: rate {optimiser.rate:.3g}, decay {optimiser.decay:.3g}, "
+        f"{config.batch_size * config.accumulate}: rate {optimiser.rate:.3g} "
+        f"(× {optimiser.body_rate:g} for the body), decay {optimiser.decay:.3g}, "
         f"clip {optimiser.clip:.3g}, warm-up {optimiser.warmup_steps} updates, EMA {optimiser.ema_decay:.5g}, "
         f"norm momentum {config.norm.momentum:.3g}, class gain {config.loss.class_gain:.3g}."
     )

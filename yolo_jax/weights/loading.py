@@ -27,6 +27,8 @@ def read_weights(source: epath.PathLike) -> Weights:
     if not path.exists():
         raise UserError(f"{path}: no such file. Weights are a run's folder, a saved model or a YOLOv5 .pt.")
     content = path.read_bytes()
+    if not content.startswith(b"PK"):
+        raise UserError(f"{path} is not a whole saved model, or a .pt from PyTorch 1.6 or later. Name one of those.")
     try:
         is_ours = f"{DESCRIPTION}.npy" in zipfile.ZipFile(io.BytesIO(content)).namelist()
         return (read_saved_model if is_ours else read_yolov5_pt)(content, path)

@@ -58,7 +58,13 @@ class Dataset:
         return _require_boxes(train), _require_boxes(validation)
 
     def for_evaluation(self, name: str | None = None) -> Split:
-        """The named split; by default the validation split, or the only one."""
+        """The named split; by default the validation split, or the only one. "held-out" is what a run validates on."""
+        if name == "held-out" or not (name or self._only_name() or self._find("val")):
+            return self.for_training()[1]
+        if name is None and split_role(self._only_name() or "") in ("train", "trainval"):
+            logger.warning(
+                "%s has only training images. For those that a run left out, use --split held-out", self.origin
+            )
         return _require_boxes(self.split(name or self._only_name() or "val"))
 
     def _only_name(self) -> str | None:

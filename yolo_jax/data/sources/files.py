@@ -60,6 +60,21 @@ class Files:
             tail = tail.partition("/")[2]
         return None
 
+    def locate_split(self, written: str, folders: Sequence[epath.Path]) -> epath.Path | None:
+        """Like `locate`, but a tail that does not say which images it means, such as `images`, is not enough."""
+        path, parts = self.locate(written, folders), written.replace("\\", "/").rstrip("/").split("/")
+        whole = "/".join(part for part in parts if part not in (".", ".."))
+        if path is None or split_role(parts[-1]) or not path.is_dir():
+            return path
+        tails = ["/".join(parts[start:]) for start, part in enumerate(parts) if split_role(part)]
+        from_elsewhere = parts[0] == "" or ":" in parts[0]
+        if from_elsewhere and not tails:
+            return path
+        places = [
+            (folder / posixpath.expanduser(tail)).resolve() for folder in folders for tail in (written, whole, *tails)
+        ]
+        return path if path in places or "://" in written else None
+
     def _exists(self, path: epath.Path) -> bool:
         try:
             return path.name in self.names(path.parent)

@@ -100,7 +100,15 @@ def _read_split(folder: epath.Path, split: tfds.core.SplitInfo, file_format: str
             f"{origin}: {len(records.source)} records, where there should be {split.num_examples}. {_REMEDY}"
         )
     annotations, problems = cached_index(key, partial(_scan, records, layout))
-    return Split(origin, layout.classes, annotations, records.image, tuple(problems), f"the feature '{layout.objects}'")
+    return Split(
+        origin,
+        layout.classes,
+        annotations,
+        records.image,
+        tuple(problems),
+        f"the feature '{layout.objects}'",
+        prepared=True,
+    )
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,7 @@ def _open_description(path: epath.Path, settings: Mapping[str, Any], files: File
         entries = settings[name] if isinstance(settings[name], list) else [settings[name]]
         if not all(isinstance(entry, str) for entry in entries):
             raise UserError(f"{path}: '{name}' must be a folder of images, a .txt list of images, or a list of these.")
-        if split_role(name) == "test" and not any(files.locate(entry, roots) for entry in entries):
+        if split_role(name) == "test" and not any(files.locate_split(entry, roots) for entry in entries):
             logger.info("%s: the '%s' images are not there, so that split is left out", path, name)
         else:
             readers[name] = partial(_read_entries, f"{path} ({name})", entries, roots, classes, files)
@@ -136,7 +136,7 @@ def _read_entries(
     problems: list[Problem] = []
     whole_folders = True
     for entry in entries:
-        path = files.locate(entry, roots)
+        path = files.locate_split(entry, roots)
         if path is None:
             raise UserError(
                 f"{origin}: no such file or folder as {entry} in {' or '.join(map(str, roots))}. Correct it."

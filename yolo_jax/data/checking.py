@@ -1,0 +1,28 @@
+"""Find unreadable images before a run starts, and not one by one, hours into it."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from yolo_jax.data.example import Split
+from yolo_jax.errors import UserError
+from yolo_jax.machine import usable_cores
+
+MOST_NAMED = 20
+
+
+def check_images(splits: Sequence[Split]) -> None:
+    """Decodes each image of the user's own files once. A prepared dataset is taken on trust."""
+
+    def failure(split: Split, index: int) -> str | None:
+        try:
+            split[index]
+        except UserError:
+            return split.annotations[index].name
+        return None
+
+    jobs = [(split, index) for split in splits if not split.prepared for index in range(len(split))]
+    with ThreadPoolExecutor(2 * usable_cores()) as executor:
+        names = list(filter(None, executor.map(lambda job: failure(*job), jobs)))
+    if names:
+        listed = ", ".join(names[:MOST_NAMED]) + ", …" * (len(names) > MOST_NAMED)
+        raise UserError(f"{len(names)} images can't be read: {listed}. Replace or remove them.")

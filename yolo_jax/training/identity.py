@@ -1,0 +1,84 @@
+"""Short texts that change when a run's inputs change, so that a different run is never taken for the same one."""
+
+import dataclasses
+import functools
+import hashlib
+import inspect
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from yolo_jax.data.example import Split
+
+SAMPLED_IMAGES = 16
+MAX_DEPTH = 8
+
+
+def digest(parts: Iterable[Any]) -> str:
+    """Of bytes, texts and arrays."""
+    hashed = hashlib.sha256()
+    for part in parts:
+        hashed.update((part if isinstance(part, bytes) else np.asarray(part).tobytes()) + b"|")
+    return hashed.hexdigest()[:8]
+
+
+def identify_split(split: Split) -> str:
+    """By all of its labels and some of its images."""
+    labels = [array for each in split.annotations for array in (each.boxes, each.labels, each.crowd)]
+    images = map(split.read_image, range(0, len(split), max(len(split) // SAMPLED_IMAGES, 1)))
+    return f"{len(split)} images ({digest([split.classes, *labels, *images])})"
+
+
+def name_of(part: Any) -> str:
+    part = getattr(part, "func", part)  # of a functools.partial
+    return getattr(part, "__name__", type(part).__name__)
+
+
+def identify_part(part: Any) -> str:
+    """A user's function or callable object, by its code and the values that it was given or refers to."""
+    return f"{name_of(part)} ({digest(_traits(part, MAX_DEPTH))})"
+
+
+def _traits(value: Any, depth: int) -> Iterator[Any]:
+    if isinstance(value, str | int | float | None):
+        yield repr(value)
+    elif isinstance(value, bytes) or (hasattr(value, "__array__") and not isinstance(value, type)):
+        yield value
+    else:
+        yield name_of(value)
+        for member in _members(value) if depth else ():
+            yield from _traits(member, depth - 1)
+
+
+def _members(value: Any) -> list[Any]:
+    """What a value's behaviour depends on. A library's functions and classes are known by their names alone."""
+    if isinstance(value, tuple | list):
+        return list(value)
+    if isinstance(value, dict):
+        return [item for pair in value.items() for item in pair]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, types.MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, types.CodeType):
+        return [value.co_code, value.co_consts, value.co_names]
+    if isinstance(function := inspect.unwrap(value), types.FunctionType):
+        if function.__module__.startswith("yolo_jax.") or "site-packages" in function.__code__.co_filename:
+            return []
+        seen = inspect.getclosurevars(function)
+        # A list that a function only refers to is usually one that it records into.
+        referred = {name: x for name, x in (*seen.nonlocals.items(), *seen.globals.items()) if not isinstance(x, list)}
+        return [
+            function.__code__,
+            function.__defaults__,
+            function.__kwdefaults__,
+            vars(function),
+            sorted(referred.items()),
+        ]
+    if isinstance(value, type):
+        return [vars(value).get("__call__")]
+    if callable(value) or dataclasses.is_dataclass(value):
+        return [type(value), getattr(value, "__dict__", None)]
+    return []
