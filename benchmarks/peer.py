@@ -10,7 +10,7 @@ from pathlib import Path
 import matplotlib
 from harness import ROOT, Command
 
-REQUIREMENTS = ["yolov5==7.0.14", "huggingface-hub<0.25", "setuptools<80"]
+REQUIREMENTS = ["yolov5==7.0.14", "huggingface-hub<0.25", "setuptools<80", "numpy<2.4"]
 
 
 def add_peer_flag(parser: argparse.ArgumentParser) -> None:
