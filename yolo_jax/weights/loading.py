@@ -38,6 +38,7 @@ def read_weights(source: epath.PathLike) -> Weights:
         pickle.UnpicklingError,
         EOFError,
         LookupError,
+        AttributeError,
         TypeError,
         ValueError,
     ) as error:

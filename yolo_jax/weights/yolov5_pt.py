@@ -1,5 +1,6 @@
 """YOLOv5's .pt files, releases 6.0 to 7.0, as published or as a user trained them."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -78,11 +79,15 @@ def read_yolov5_pt(content: bytes, path: epath.Path) -> Weights:
         activation=_activation(list(blocks.values()), path),
     )
     names = model.state.get("names") or range(layers[-1].state["nc"])
-    options = checkpoint.get("opt") if isinstance(checkpoint, dict) else None
+    match checkpoint:
+        case {"opt": {"imgsz": int(image_size)}}:
+            pass
+        case _:
+            image_size = 640
     spec = ModelSpec(
         architecture,
         classes=tuple(str(names[index]) for index in range(len(names))),
-        image_size=32 * -(-(options or {}).get("imgsz", 640) // 32),
+        image_size=32 * math.ceil(image_size / 32),
         epsilon=_children(layers[0])["bn"].state["eps"],
     )
     return Weights(spec, traverse_util.unflatten_dict(arrays, sep="/"))
