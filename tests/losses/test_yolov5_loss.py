@@ -103,7 +103,7 @@ def test_the_box_loss_changes_only_the_box_term():
     raws, truths = random_case()
     default, other = (terms_and_gradients(loss, raws, truths)[0] for loss in (Yolov5Loss(), Yolov5Loss(giou_loss)))
     assert default.pop("box") != pytest.approx(other.pop("box"), rel=1e-3)
-    assert default == pytest.approx(other)
+    assert_close(other, default, 1e-6)
 
 
 def test_ignored_slots_get_no_gradient_unless_they_are_matched():
