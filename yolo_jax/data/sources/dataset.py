@@ -37,16 +37,18 @@ class Dataset:
 
     def split(self, name: str) -> Split:
         """The split of this name, or of one that means the same."""
-        own_name = self._find(name)
-        if own_name is None:
-            raise UserError(f"{self.origin} has no split '{name}'. Choose one of: {', '.join(self.split_names)}.")
+        own_name = self._own_name(name)
         if own_name not in self._splits:
-            self._splits[own_name] = self._readers[own_name]()
+            self._splits[own_name] = self.read(own_name)
             _log_problems(self._splits[own_name])
         return self._splits[own_name]
 
+    def read(self, name: str) -> Split:
+        """Like `split`, but neither kept nor logged: for a dataset that is made of others."""
+        return self._readers[self._own_name(name)]()
+
     def for_training(self) -> tuple[Split, Split]:
-        """The splits to train and to validate on. Both have boxes, and no image is in both."""
+        """The splits to train and to validate on. Both have labels, and no image is in both."""
         name = self._find("train") or self._find("trainval") or self._only_name()
         if name is None:
             raise UserError(f"{self.origin} has no training split. Name one of {', '.join(self.split_names)} 'train'.")
@@ -66,6 +68,12 @@ class Dataset:
                 "%s has only training images. For those that a run left out, use --split held-out", self.origin
             )
         return _require_boxes(self.split(name or self._only_name() or "val"))
+
+    def _own_name(self, name: str) -> str:
+        own_name = self._find(name)
+        if own_name is None:
+            raise UserError(f"{self.origin} has no split '{name}'. Choose one of: {', '.join(self.split_names)}.")
+        return own_name
 
     def _only_name(self) -> str | None:
         return self.split_names[0] if len(self.split_names) == 1 else None
@@ -87,6 +95,8 @@ def _log_problems(split: Split) -> None:
 
 
 def _require_boxes(split: Split) -> Split:
+    if not len(split):
+        raise UserError(f"{split.origin}: it has no images. Add some, or use another split.")
     if not any(len(annotation.boxes) for annotation in split.annotations):
         raise UserError(
             f"{split.origin}: no boxes in its {len(split)} images. Labels were looked for in "
@@ -130,14 +140,17 @@ def _shared_images(first: Split, second: Split) -> tuple[set[int], set[int]]:
     """The positions, in each, of the images that are in both. Only those that look alike by their labels are read."""
 
     def hints(annotation: Annotation) -> tuple[Hashable, Hashable]:
-        return annotation.name, (annotation.name.rpartition("/")[2], annotation.boxes.tobytes())
+        # Classified images all have the same box, and each class may have a 1.jpg, so the classes count too.
+        file_name = annotation.name.rpartition("/")[2]
+        return annotation.name, (file_name, annotation.boxes.tobytes(), annotation.labels.tobytes())
 
-    def digests(split: Split, other: Split) -> dict[int, bytes]:
-        known = {hint for annotation in other.annotations for hint in hints(annotation)}
+    def digests(split: Split, others: Iterable[Annotation]) -> dict[int, bytes]:
+        known = {hint for annotation in others for hint in hints(annotation)}
         suspects = (i for i, annotation in enumerate(split.annotations) if not known.isdisjoint(hints(annotation)))
         return {i: hashlib.sha256(split.read_image(i)).digest() for i in suspects}
 
-    ours, theirs = digests(first, second), digests(second, first)
+    ours = digests(first, second.annotations)
+    theirs = digests(second, (first.annotations[i] for i in ours))  # so a large `first` is never held as hints
     common = set(ours.values()) & set(theirs.values())
     return {i for i in ours if ours[i] in common}, {i for i in theirs if theirs[i] in common}
 

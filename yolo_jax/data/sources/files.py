@@ -13,6 +13,7 @@ from yolo_jax.data.images import IMAGE_SUFFIXES, upright_size
 from yolo_jax.data.sources.dataset import split_role
 from yolo_jax.errors import UserError
 
+IMAGE_FOLDERS = ("jpegimages", "images", "imgs", "img")
 _NEVER_FOLDERS = IMAGE_SUFFIXES | {".txt", ".xml", ".json"}
 
 
@@ -37,14 +38,23 @@ class Files:
 
     def walk(self, folder: epath.Path, suffixes: Collection[str], depth: int = 16) -> Iterator[epath.Path]:
         """The files with these suffixes, in order of name, down to `depth` folders below. Links are followed."""
+        return (parent / name for parent, name in self.entries(folder, suffixes, depth))
+
+    def entries(
+        self, folder: epath.Path, suffixes: Collection[str], depth: int = 16
+    ) -> Iterator[tuple[epath.Path, str]]:
+        """Like `walk`, as folders and names: making a million paths takes long."""
         for name in sorted(self.names(folder)):
             suffix = posixpath.splitext(name)[1].lower()
             if suffix in suffixes:
-                yield folder / name
-            elif depth and suffix not in _NEVER_FOLDERS and name != "lost+found" and (child := folder / name).is_dir():
-                links_back_up = f"{os.path.realpath(folder)}/".startswith(f"{os.path.realpath(child)}/")
-                if not links_back_up:
-                    yield from self.walk(child, suffixes, depth - 1)
+                yield folder, name
+            elif depth and suffix not in _NEVER_FOLDERS and _can_enter(folder, name):
+                yield from self.entries(folder / name, suffixes, depth - 1)
+
+    def folders(self, folder: epath.Path) -> list[epath.Path]:
+        """Those directly in `folder` that `walk` would enter."""
+        names = (name for name in self.names(folder) if posixpath.splitext(name)[1].lower() not in _NEVER_FOLDERS)
+        return [folder / name for name in sorted(names) if _can_enter(folder, name)]
 
     def locate(self, written: str, folders: Sequence[epath.Path]) -> epath.Path | None:
         """A path from a label file or a list, taken from the first of `folders` that has it.
@@ -147,7 +157,7 @@ def split_of_files(
 ) -> Split:
     """A split whose annotations are named by their images' paths."""
     for annotation in annotations:
-        if "://" not in annotation.name and not epath.Path(annotation.name).exists():
+        if "://" not in annotation.name and not os.path.exists(annotation.name):
             raise UserError(f"{annotation.name}: a link to an image that is not there. Restore it, or remove the link.")
     return Split(origin, tuple(classes), annotations, partial(_read_image, annotations), tuple(problems), labels_at)
 
@@ -155,6 +165,13 @@ def split_of_files(
 def missing_image(written: str, folders: Iterable[epath.Path], place: str) -> UserError:
     looked_in = ", ".join(map(str, dict.fromkeys(folders)))
     return UserError(f"{place}: the image {written} is not in {looked_in}. Put it there, or remove its entry.")
+
+
+def _can_enter(folder: epath.Path, name: str) -> bool:
+    if name == "lost+found" or not (child := folder / name).is_dir():
+        return False
+    links_back_up = f"{os.path.realpath(folder)}/".startswith(f"{os.path.realpath(child)}/")
+    return not links_back_up
 
 
 def _read_image(annotations: Sequence[Annotation], index: int) -> bytes:

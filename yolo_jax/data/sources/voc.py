@@ -13,6 +13,7 @@ from yolo_jax.data.images import IMAGE_SUFFIXES
 from yolo_jax.data.sources.cleaning import NO_LABEL_FILE, WrittenBox, clean_annotation, clean_class_name
 from yolo_jax.data.sources.dataset import Dataset, split_role
 from yolo_jax.data.sources.files import (
+    IMAGE_FOLDERS,
     Files,
     group_by_split,
     labelled_extent,
@@ -24,7 +25,6 @@ from yolo_jax.data.sources.files import (
 from yolo_jax.errors import UserError
 
 _LABEL_FOLDERS = ("annotations", "annotation", "labels", "xml", "xmls")
-_IMAGE_FOLDERS = ("jpegimages", "images", "imgs", "img")
 
 
 class _Labels(NamedTuple):
@@ -136,7 +136,7 @@ class _Reader:
         raise missing_image(f"{stem}.*", self._image_folders(label_folder), place)
 
     def _image_folders(self, label_folder: epath.Path) -> list[epath.Path]:
-        return [*self.files.counterparts(label_folder, _LABEL_FOLDERS, _IMAGE_FOLDERS), label_folder]
+        return [*self.files.counterparts(label_folder, _LABEL_FOLDERS, IMAGE_FOLDERS), label_folder]
 
     def _images_for(self, label_folder: epath.Path) -> dict[str, str]:
         """Paths by stem, of the images that a folder of XML files describes."""

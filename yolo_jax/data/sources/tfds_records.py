@@ -1,0 +1,133 @@
+"""The metadata and records of a prepared TFDS dataset, in ArrayRecord or TFRecord files."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import tensorflow_datasets as tfds
+from array_record.python.array_record_data_source import ArrayRecordDataSource
+from etils import epath
+from google.protobuf.json_format import ParseError
+from google.protobuf.message import DecodeError
+from tensorflow_datasets.proto import tf_example_pb2
+
+from yolo_jax.data.example import Split
+from yolo_jax.data.sources.cache import LabelIndex, fingerprint
+from yolo_jax.data.sources.dataset import Dataset
+from yolo_jax.data.sources.tfrecord import TFRecordSource
+from yolo_jax.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_SOURCES = {"array_record": ArrayRecordDataSource, "tfrecord": TFRecordSource}
+_LONG_SCAN = 5_000  # images
+_REMEDY = "Copy or prepare the dataset again."
+Record = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Records:
+    """Reads the protocol buffers directly: TFDS's decoder is far slower, and also decodes masks that we don't use."""
+
+    origin: str
+    source: Any
+    fingerprint: str
+
+    def features(self, index: int) -> Record:
+        try:
+            return tf_example_pb2.Example.FromString(self.source[index]).features.feature
+        except (DecodeError, OSError, RuntimeError) as error:
+            raise UserError(f"{self.place(index)}: can't be read ({error}). {_REMEDY}") from error
+
+    def image(self, index: int) -> bytes:
+        return self.features(index)["image"].bytes_list.value[0]
+
+    def place(self, index: int) -> str:
+        return f"{self.origin}, record {index}"
+
+    def scan(self) -> Iterator[tuple[str, Record]]:
+        """Every record, after its place."""
+        count = len(self.source)
+        if count >= _LONG_SCAN:
+            logger.info("%s: reading the labels of %d images; this is done once", self.origin, count)
+        return ((self.place(i), self.features(i)) for i in range(count))
+
+
+def record_values(record: Record, *keys: str) -> Sequence[Any]:
+    """Those of the first key that the record has."""
+    kinds = ((record[key], record[key].WhichOneof("kind")) for key in keys if key in record)
+    return next((list(getattr(feature, kind).value) for feature, kind in kinds if kind), [])
+
+
+def image_name(record: Record) -> str:
+    """Empty if the record has none."""
+    [name] = record_values(record, "image/filename", "image/file_name", "file_name") or [b""]
+    return name.decode(errors="replace")
+
+
+def read_info(folder: epath.Path) -> tfds.core.DatasetInfo:
+    """`folder` is the one that holds dataset_info.json."""
+    try:
+        return tfds.builder_from_directory(folder).info
+    except (OSError, ValueError, ParseError) as error:
+        raise UserError(f"{folder}: TFDS can't read its metadata ({error}). {_REMEDY}") from error
+
+
+def image_features(info: tfds.core.DatasetInfo) -> dict[str, Any]:
+    """The features by name; none unless one of them is an 'image'."""
+    features = dict(info.features.items()) if isinstance(info.features, tfds.features.FeaturesDict) else {}
+    return features if isinstance(features.get("image"), tfds.features.Image) else {}
+
+
+def box_features(info: tfds.core.DatasetInfo) -> dict[str, dict[str, Any]]:
+    """The fields of each list of boxes."""
+    # By content, not by name: Open Images has its boxes in "bobjects", and labels of whole images in "objects".
+    return {
+        key: dict(feature.feature.items())
+        for key, feature in image_features(info).items()
+        if isinstance(feature, tfds.features.Sequence)
+        and isinstance(feature.feature, tfds.features.FeaturesDict)
+        and "bbox" in feature.feature
+    }
+
+
+def image_classes(info: tfds.core.DatasetInfo) -> list[str]:
+    """The classes of whole images; none unless it is a classification dataset."""
+    label = image_features(info).get("label")
+    return label.names if isinstance(label, tfds.features.ClassLabel) and label.num_classes else []
+
+
+def dataset_of_records(
+    folder: epath.Path,
+    info: tfds.core.DatasetInfo,
+    classes: Sequence[str],
+    read_labels: Callable[[Records], LabelIndex],
+    labels_at: str,
+) -> Dataset:
+    file_format = info.file_format.value if info.file_format else "tfrecord"
+    if file_format not in _SOURCES:
+        raise UserError(f"{folder}: its files are {file_format}. Prepare it with file_format='array_record'.")
+
+    def read_split(split: tfds.core.SplitInfo) -> Split:
+        origin = f"{folder} ({split.name})"
+        if not split.num_examples:
+            return Split(origin, tuple(classes), [], [].__getitem__)
+        records = _open_records(origin, folder, split, file_format)
+        annotations, problems = read_labels(records)
+        return Split(origin, tuple(classes), annotations, records.image, tuple(problems), labels_at, prepared=True)
+
+    return Dataset(str(folder), classes, {name: partial(read_split, split) for name, split in info.splits.items()})
+
+
+def _open_records(origin: str, folder: epath.Path, split: tfds.core.SplitInfo, file_format: str) -> Records:
+    shards = [epath.Path(path) for path in split.filepaths]
+    try:
+        key = fingerprint([folder / "dataset_info.json", folder / "features.json", *shards])
+        source = _SOURCES[file_format]([str(shard) for shard in shards])
+    except (OSError, RuntimeError) as error:
+        raise UserError(f"{origin}: a file is missing or damaged ({error}). {_REMEDY}") from error
+    if len(source) != split.num_examples:
+        raise UserError(f"{origin}: {len(source)} records, where there should be {split.num_examples}. {_REMEDY}")
+    return Records(origin, source, key)

@@ -1,0 +1,41 @@
+"""The VOC data of YOLOv2's paper: 2007's and 2012's trainval to train on, and 2007's test to validate on."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+
+from yolo_jax.data.example import Split
+from yolo_jax.data.sources.dataset import Dataset
+from yolo_jax.errors import UserError
+
+NAME = "voc/2007+2012"
+
+
+def join_years(open_name: Callable[[str], Dataset]) -> Dataset:
+    first = open_name("voc/2007")
+
+    def read_train() -> Split:
+        second = open_name("voc/2012")  # only now, so that evaluation doesn't download it
+        if second.classes != first.classes:
+            raise UserError(
+                f"{first.origin} and {second.origin} have different classes. Remove the one that is not TFDS's own."
+            )
+        parts = [year.read(name) for year in (first, second) for name in ("train", "validation")]
+        return Split(
+            f"{NAME} (train)",
+            first.classes,
+            [annotation for part in parts for annotation in part.annotations],
+            partial(_read_image, parts, list(accumulate(map(len, parts), initial=0))),
+            tuple(problem for part in parts for problem in part.problems),
+            parts[0].labels_at,
+            prepared=True,
+        )
+
+    return Dataset(NAME, first.classes, {"train": read_train, "validation": partial(first.read, "test")})
+
+
+def _read_image(parts: Sequence[Split], starts: Sequence[int], index: int) -> bytes:
+    index = range(starts[-1])[index]  # negative and out-of-range indices act as in any other split
+    part = bisect_right(starts, index) - 1
+    return parts[part].read_image(index - starts[part])
