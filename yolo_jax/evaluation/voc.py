@@ -1,0 +1,88 @@
+"""Pascal VOC's average precision, by the rules of its development kit."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from yolo_jax.data.example import Annotation, Split
+from yolo_jax.inference import Found
+
+LEAST_OVERLAP = 0.5
+
+
+def voc_metrics(split: Split, found: Sequence[Found], *, eleven_points: bool) -> dict[str, Any]:
+    """Fractions, or None where there is no truth to score. Labels are the split's; those of −1 are left out.
+
+    `eleven_points` gives VOC 2007's mean over 11 recalls, and otherwise it is 2012's area under the envelope.
+    Equal scores rank in the order given.
+    """
+    counts = np.zeros(len(split.classes), int)
+    judged = [(np.empty(0), np.empty(0, int), np.empty(0, bool))]
+    for annotation, result in zip(split.annotations, found, strict=True):
+        counts += np.bincount(annotation.labels[~_excused(annotation)], minlength=len(counts))
+        hit, ignored = _judge(annotation, result)
+        judged.append((result.scores[~ignored], result.labels[~ignored], hit[~ignored]))
+    scores, labels, hits = map(np.concatenate, zip(*judged, strict=True))
+    order = np.lexsort((-scores, labels))
+    hits_by_class = np.split(hits[order], np.searchsorted(labels[order], np.arange(len(counts))))[1:]  # −1 is first
+
+    aps = [
+        _average_precision(own, count, eleven_points) if count else None
+        for own, count in zip(hits_by_class, counts.tolist(), strict=True)
+    ]
+    scored = [ap for ap in aps if ap is not None]
+    mean = sum(scored) / len(scored) if scored else None
+    classes = [
+        {"name": name, "boxes": count, "ap": ap, "ap50": ap}
+        for name, count, ap in zip(split.classes, counts.tolist(), aps, strict=True)
+    ]
+    return {"ap": mean, "ap50": mean, "images": len(split), "classes": classes}
+
+
+def _excused(annotation: Annotation) -> Bool[np.ndarray, "truths"]:
+    """Finding one of these is no merit, and missing it no fault."""
+    return annotation.difficult | annotation.crowd
+
+
+def _judge(annotation: Annotation, result: Found) -> tuple[Bool[np.ndarray, "n"], Bool[np.ndarray, "n"]]:
+    """Which of an image's detections are hits, and which are ignored. The others are false alarms."""
+    hit = np.zeros(len(result.labels), bool)
+    if not len(annotation.labels):
+        return hit, np.zeros_like(hit)
+    # Rounding undoes the error of float32 fractions, which would decide an overlap of exactly a half.
+    truths = np.round(annotation.boxes * np.array([result.width, result.height] * 2, float), 2)
+    overlaps = _pixel_overlaps(result.boxes.astype(float), truths)
+    overlaps[result.labels[:, None] != annotation.labels] = 0
+    # Unlike in COCO, a detection whose best truth is taken or difficult gets no second choice.
+    best, matched = overlaps.argmax(axis=1), overlaps.max(axis=1) >= LEAST_OVERLAP
+    ignored = matched & _excused(annotation)[best]
+    ranked = np.argsort(-result.scores, kind="stable")
+    claims = ranked[(matched & ~ignored)[ranked]]
+    hit[claims[np.unique(best[claims], return_index=True)[1]]] = True
+    return hit, ignored
+
+
+def _pixel_overlaps(boxes: Float[np.ndarray, "n 4"], truths: Float[np.ndarray, "m 4"]) -> Float[np.ndarray, "n m"]:
+    """IoU where a box includes the pixels at both of its ends, so that each side is one longer."""
+
+    def area(x1: np.ndarray, y1: np.ndarray, x2: np.ndarray, y2: np.ndarray) -> np.ndarray:
+        return np.maximum(x2 - x1 + 1, 0) * np.maximum(y2 - y1 + 1, 0)
+
+    ours, theirs = boxes.T[:, :, None], truths.T[:, None, :]
+    common = area(*np.maximum(ours[:2], theirs[:2]), *np.minimum(ours[2:], theirs[2:]))
+    return common / (area(*ours) + area(*theirs) - common)
+
+
+def _average_precision(hits: Bool[np.ndarray, "n"], truth_count: int, eleven_points: bool) -> float:
+    """`hits` is one class's detections, best first."""
+    ranks = np.flatnonzero(hits) + 1
+    precision = np.zeros(truth_count)  # as the first, second, … truth is found
+    precision[: len(ranks)] = np.arange(1, len(ranks) + 1) / ranks
+    envelope = np.maximum.accumulate(precision[::-1])[::-1]
+    if eleven_points:
+        # In whole numbers: as floats, 3 truths of 10 fall short of a recall of 3 × 0.1.
+        needed = (np.arange(11) * truth_count + 9) // 10
+        envelope = envelope[np.maximum(needed, 1) - 1]
+    return float(envelope.mean())
