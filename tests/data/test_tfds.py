@@ -12,7 +12,7 @@ from array_record.python.array_record_data_source import ArrayRecordDataSource
 
 from yolo_jax.data.convert import write_tfds
 from yolo_jax.data.example import Split
-from yolo_jax.data.sources import open_dataset
+from yolo_jax.data.sources import open_classified, open_dataset
 from yolo_jax.data.sources.cleaning import WrittenBox, clean_annotation
 from yolo_jax.errors import UserError
 
@@ -203,3 +203,79 @@ def test_wider_face_has_one_class(tmp_path):
 def test_other_features_are_refused_by_name(tmp_path, features, cause):
     with pytest.raises(UserError, match=f"'odd' {cause}"):
         open_dataset(prepare(tmp_path, "odd", {"objects": features}, {"objects": []}))
+
+
+def prepare_classified(folder, labels_by_split, *, named=True, label=None):
+    """With ImageNet's features, or, unless `named`, MNIST's."""
+    folder.mkdir(parents=True, exist_ok=True)
+    identity = tfds.core.DatasetIdentity("pets", tfds.core.Version("1.0.0"), str(folder), module_name=__name__)
+    features = {"image": tfds.features.Image(), "label": label or tfds.features.ClassLabel(names=["dog", "cat", "cow"])}
+    features |= {"file_name": tfds.features.Text()} if named else {}
+    info = tfds.core.DatasetInfo(builder=identity, features=tfds.features.FeaturesDict(features))
+    writer = tfds.core.SequentialWriter(info, 2, True, "array_record")
+    writer.initialize_splits(list(labels_by_split))
+    for name, labels in labels_by_split.items():
+        records = [{"image": IMAGES[i], "label": n, "file_name": f"{name} 猫{i}.png"} for i, n in enumerate(labels)]
+        writer.add_examples({name: [{key: record[key] for key in features} for record in records]})
+    writer.close_all()
+    return folder
+
+
+def labels(split):
+    return [annotation.labels.item() for annotation in split.annotations]
+
+
+@pytest.mark.parametrize("tfrecord", [False, True])
+def test_classified_by_folder_and_by_name(tmp_path, monkeypatch, tfrecord):
+    folder = prepare_classified(tmp_path / "pets/160px/1.0.0", {"train": [2, 0, 1], "validation": [1]})
+    if tfrecord:
+        reframe_as_tfrecord(folder)
+    for data in (folder, tmp_path / "pets", "pets/160px", "pets/160px:1.0.0"):
+        train, validation = open_classified(data, tmp_path).for_training()
+        assert (train.classes, labels(train), labels(validation)) == (("dog", "cat", "cow"), [2, 0, 1], [1])
+        assert [train.read_image(i) for i in range(3)] == IMAGES[:3] and train.prepared
+        assert (train.annotations[2].name, train.annotations[2].boxes.tolist()) == ("train 猫2.png", [[0, 0, 1, 1]])
+        monkeypatch.setattr("yolo_jax.data.sources.tfds_classified._scan", lambda *_: pytest.fail("scanned twice"))
+
+
+def test_unnamed_images_and_numbered_classes(tmp_path):
+    prepare_classified(tmp_path, {"train": [299, 0]}, named=False, label=tfds.features.ClassLabel(num_classes=300))
+    split = open_classified(tmp_path).split("train")
+    assert (labels(split), split.classes[299]) == ([299, 0], "299")
+    assert split.annotations[1].name == f"{tmp_path} (train), record 1"
+
+
+def test_a_split_without_labels_is_refused_only_when_asked_for(tmp_path):
+    dataset = open_classified(
+        prepare_classified(tmp_path, {"train": [0, 1], "validation": [2], "test": [-1, -1], "extra": []})
+    )
+    assert list(map(labels, dataset.for_training())) == [[0, 1], [2]]
+    with pytest.raises(UserError, match=r"\(test\), record 0: the image has no label"):
+        dataset.for_evaluation("test")
+    with pytest.raises(UserError, match=r"\(extra\): it has no images"):
+        dataset.for_evaluation("extra")
+
+
+def test_each_task_names_the_other(tmp_path):
+    with pytest.raises(UserError, match=r"looks like a classification dataset.*--task classification"):
+        open_dataset(prepare_classified(tmp_path / "classes", {"train": [0]}))
+    write_tfds({"train": make_split()}, tmp_path / "boxes")
+    for data in (tmp_path / "boxes", "voc/2007"):
+        with pytest.raises(UserError, match=r"a detection dataset.*--task detection"):
+            open_classified(data, tmp_path)
+    with pytest.raises(UserError, match=r"Use one with an 'image' and a 'label' \(ClassLabel\)"):
+        open_classified(prepare_classified(tmp_path / "numbers", {"train": [0]}, label=np.int64))
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("imagenet2012", "ILSVRC2012_img_train.tar.*tfds build imagenet2012 --data_dir .* --manual_dir"),
+        ("imagenette/160px", "tfds build imagenette/160px --data_dir"),
+        ("./pets", r"Check the path\.$"),
+    ],
+)
+def test_an_unprepared_name_says_how_to_prepare_it(tmp_path, name, advice):
+    with pytest.raises(UserError, match=f"no such file or folder.*{advice}"):
+        open_classified(name, tmp_path)
+    assert not list(tmp_path.iterdir())

@@ -36,6 +36,5 @@ def join_years(open_name: Callable[[str], Dataset]) -> Dataset:
 
 
 def _read_image(parts: Sequence[Split], starts: Sequence[int], index: int) -> bytes:
-    index = range(starts[-1])[index]  # negative and out-of-range indices act as in any other split
     part = bisect_right(starts, index) - 1
     return parts[part].read_image(index - starts[part])
