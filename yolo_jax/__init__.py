@@ -10,13 +10,19 @@ from yolo_jax.config import Config
 from yolo_jax.errors import UserError
 
 if TYPE_CHECKING:
-    from yolo_jax.inference import Detector, load
+    from yolo_jax.inference import Classifier, Detector, load
     from yolo_jax.recipes import load_config
     from yolo_jax.training import train
 
-__all__ = ["Config", "Detector", "UserError", "load", "load_config", "train"]
+__all__ = ["Classifier", "Config", "Detector", "UserError", "load", "load_config", "train"]
 
-_HOMES = {"Detector": "inference", "load": "inference", "load_config": "recipes", "train": "training"}
+_HOMES = {
+    "Classifier": "inference",
+    "Detector": "inference",
+    "load": "inference",
+    "load_config": "recipes",
+    "train": "training",
+}
 
 
 def __getattr__(name: str) -> Any:

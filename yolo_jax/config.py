@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from annotated_types import Ge, Gt, Interval, Len, MinLen, MultipleOf
+from annotated_types import Ge, Gt, Interval, MinLen, MultipleOf
 
 Auto = Literal["auto"]
 Count = Annotated[int, Ge(1)]
@@ -18,14 +18,15 @@ BelowOne = Annotated[float, Interval(ge=0, lt=1)]
 ImageSize = Annotated[int, Interval(ge=32, le=8192), MultipleOf(32)]
 Place = Annotated[str, MinLen(1)]
 Precision = Literal["auto", "float32", "bfloat16"]
-Anchors = tuple[Annotated[tuple[tuple[Positive, Positive], ...], MinLen(1)], ...]
+Factor = Annotated[float, Interval(ge=1, le=4)]
+Anchors = Annotated[tuple[Annotated[tuple[tuple[Positive, Positive], ...], MinLen(1)], ...], MinLen(1)]
+Task = Literal["detection", "classification"]
+Metric = Literal["coco", "voc07", "voc12"]
+Resize = Literal["letterbox", "stretch"]
 
 GREY = 114  # fills the input wherever there is no image
-YOLOV5_ANCHORS: Anchors = (
-    ((10, 13), (16, 30), (33, 23)),
-    ((30, 61), (62, 45), (59, 119)),
-    ((116, 90), (156, 198), (373, 326)),
-)
+DARKNET_GREY = 128
+DARKNET_EPSILON = 1e-5
 
 
 class Settings:
@@ -34,13 +35,19 @@ class Settings:
 
 @dataclass(frozen=True)
 class Model(Settings):
-    family: Annotated[Literal["yolov5"], "the architecture"] = "yolov5"
-    depth: Annotated[Positive, "multiplies the number of bottlenecks"] = 0.33
+    family: Annotated[
+        Literal["yolov5", "yolov4", "yolov4-tiny", "yolov2", "yolov2-tiny", "cfg"], "the architecture; cfg is --cfg's"
+    ] = "yolov5"
+    depth: Annotated[Positive, "multiplies the number of residual blocks"] = 0.33
     width: Annotated[Positive, "multiplies the number of channels"] = 0.25
     anchors: Annotated[
-        Annotated[Anchors, Len(3, 3)] | Auto, "each level's [width, height] in pixels; auto is the weights' or YOLOv5's"
+        Anchors | Auto,
+        "each level's [width, height] in pixels, finest first; auto is the weights' or the model's, refitted if need be",
     ] = "auto"
-    activation: Annotated[Literal["silu", "leaky", "mish", "hardswish", "relu"], "of every conv block"] = "silu"
+    activation: Annotated[
+        Literal["auto", "silu", "leaky", "mish", "hardswish", "relu"], "of every conv block; auto is the model's own"
+    ] = "auto"
+    halve_last: Annotated[bool, "YOLOv2-tiny's last block is 512 wide, as for COCO, and not 1024, as for VOC"] = True
 
 
 @dataclass(frozen=True)
@@ -52,28 +59,54 @@ class Norm(Settings):
 
 @dataclass(frozen=True)
 class Loss(Settings):
-    box: Annotated[Literal["iou", "giou", "diou", "ciou"], "the box loss"] = "ciou"
+    kind: Annotated[
+        Literal["auto", "yolov5", "yolov4", "yolov2", "lightnet"], "the detection loss; auto is the model's own"
+    ] = "auto"
+    box: Annotated[Literal["auto", "iou", "giou", "diou", "ciou", "mse"], "auto is mse in YOLOv2, else ciou"] = "auto"
     box_gain: Annotated[NonNegative | Auto, "auto is the box loss's own"] = "auto"
-    objectness_gain: Annotated[NonNegative, "at 640 px"] = 1.0
-    class_gain: Annotated[NonNegative | Auto, "for 80 classes; auto is 0.5, raised for fewer classes"] = "auto"
-    anchor_ratio: Annotated[float, Gt(1), "a truth matches the anchors within this factor on both sides"] = 4.0
+    objectness_gain: Annotated[NonNegative, "in YOLOv5, at 640 px"] = 1.0
+    class_gain: Annotated[NonNegative | Auto, "auto is 1; in YOLOv5, 0.5 for 80 classes and more for fewer"] = "auto"
     label_smoothing: Annotated[BelowOne, "of the class targets"] = 0.0
+    anchor_ratio: Annotated[float, Gt(1), "YOLOv5: a truth matches the anchors within this factor on both sides"] = 4.0
+    anchor_iou: Annotated[Fraction, "YOLOv4: a truth matches its best anchor, and all with an IoU above this"] = 0.213
+    ignore_iou: Annotated[
+        Fraction | Auto, "a box with an IoU above this is no negative; auto is 0.7 in YOLOv4, 0.6 in YOLOv2"
+    ] = "auto"
+    box_update: Annotated[Literal["gradient", "darknet"], "YOLOv4: the true gradient, or Darknet's for CIoU"] = (
+        "gradient"
+    )
+    max_delta: Annotated[Positive, "YOLOv4: limit on each part of Darknet's box update"] = 5.0
+    object_weight: Annotated[NonNegative, "YOLOv2: weight of the objectness of a truth's slot"] = 5.0
+    rescore: Annotated[bool, "YOLOv2: the objectness target is the box's IoU, not 1"] = True
+    prior_images: Annotated[
+        Annotated[int, Ge(0)] | Auto, "YOLOv2: length of the prior term; auto is 12,800, or a tenth of a shorter run"
+    ] = "auto"
 
 
 @dataclass(frozen=True)
 class Augment(Settings):
-    mosaic: Annotated[Fraction, "probability that a sample is made of four images"] = 1.0
+    kind: Annotated[
+        Literal["yolov5", "yolov4", "yolov2"], "whose way of placing images, making a Mosaic and changing colours"
+    ] = "yolov5"
+    mosaic: Annotated[Fraction, "probability that a detector's sample is made of four images"] = 1.0
     mosaic_until: Annotated[Fraction, "share of the run after which Mosaic is off"] = 1.0
     fresh_partners: Annotated[bool, "decode three more images for each sample, rather than share the update's"] = False
-    scale: Annotated[BelowOne, "zoom by 1 ± this"] = 0.5
+    jitter: Annotated[
+        float, Interval(ge=0, le=0.5), "YOLOv4 moves each edge, and YOLOv2 changes each side, by ± this share"
+    ] = 0.3
+    zoom: Annotated[Factor, "YOLOv4 zooms in or out, and a classifier's crop zooms in, by up to this factor"] = 1.0
+    aspect: Annotated[Factor, "a classifier's crop is made wider or narrower by up to this factor"] = 1.0
+    scale: Annotated[BelowOne, "zoom the whole sample by 1 ± this"] = 0.5
     translate: Annotated[Fraction, "shift by ± this share of the image"] = 0.1
     rotate: Annotated[float, Interval(ge=0, le=180), "turn by ± these degrees"] = 0.0
     shear: Annotated[float, Interval(ge=0, lt=45), "shear by ± these degrees"] = 0.0
     flip: Annotated[Fraction, "probability of a left-right flip"] = 0.5
     flip_vertical: Annotated[Fraction, "probability of an upside-down flip"] = 0.0
-    hue: Annotated[Fraction, "multiply the hue by 1 ± this"] = 0.015
-    saturation: Annotated[Fraction, "multiply the saturation by 1 ± this"] = 0.7
-    value: Annotated[Fraction, "multiply the brightness by 1 ± this"] = 0.4
+    hue: Annotated[Fraction, "YOLOv5 multiplies the hue by 1 ± this; the others turn it by ± this share"] = 0.015
+    saturation: Annotated[
+        Fraction, "YOLOv5 multiplies it by 1 ± this; the others multiply or divide it by up to 1 + this"
+    ] = 0.7
+    value: Annotated[Fraction, "the same, for the brightness"] = 0.4
 
 
 @dataclass(frozen=True)
@@ -90,10 +123,15 @@ class Nominal(Settings):
 
 @dataclass(frozen=True)
 class Optimiser(Settings):
-    kind: Annotated[Literal["adamw", "sgd"], "sgd has Nesterov momentum and YOLOv5's warm-up"] = "adamw"
+    kind: Annotated[
+        Literal["adamw", "sgd", "darknet"], "sgd is YOLOv5's, with Nesterov momentum; darknet is SGD with its burn-in"
+    ] = "adamw"
     momentum: Annotated[BelowOne, "for AdamW, β₁"] = 0.9
-    schedule: Annotated[Literal["linear", "cosine"], "how the rate falls"] = "linear"
-    final_rate: Annotated[Fraction, "the last rate, as a share of the peak"] = 0.01
+    schedule: Annotated[Literal["linear", "cosine", "poly", "steps"], "how the rate falls; poly is to power 4"] = (
+        "linear"
+    )
+    final_rate: Annotated[Fraction, "the last rate, as a share of the peak; not for steps"] = 0.01
+    drops: Annotated[tuple[Fraction, ...], "for steps: shares of the run at which the rate falls tenfold"] = (0.8, 0.9)
     nominal: Nominal = Nominal()
     rate: Annotated[Positive | Auto, "peak learning rate"] = "auto"
     body_rate: Annotated[NonNegative | Auto, "share of the rate for the backbone's and neck's kernels"] = "auto"
@@ -107,17 +145,26 @@ class Optimiser(Settings):
 class Config(Settings):
     """One training run."""
 
+    task: Annotated[Task, "classification trains the model's backbone, on a class for each image"] = "detection"
     data: Annotated[Place | None, "a TFDS name or folder, a data.yaml, a COCO JSON file or a dataset's folder"] = None
     data_dir: Annotated[Place | None, "where TFDS keeps datasets (default: TFDS_DATA_DIR)"] = None
-    weights: Annotated[Place | None, "start from a run's folder, a saved model or a YOLOv5 .pt"] = None
+    weights: Annotated[Place | None, "a run's folder, a saved model, a YOLOv5 .pt or Darknet's .weights"] = None
+    cfg: Annotated[
+        Place | None, "a Darknet cfg, or a recipe that describes the .weights (default: the cfg of their name)"
+    ] = None
+    names: Annotated[Place | None, "the class names of .weights (default: the .names file of their name)"] = None
     out: Annotated[Place | None, "the run's folder (default: one in runs/, named after the settings)"] = None
     epochs: Annotated[Count, "passes over the training split"] = 100
     image_size: Annotated[ImageSize, "side of the square input; a multiple of 32"] = 640
+    resize: Annotated[Resize | Auto, "how a detector's image fills the input; auto is the model's own way"] = "auto"
+    multi_scale: Annotated[bool, "draw a new input size every 10 updates; each size compiles once"] = False
+    size_range: Annotated[tuple[Positive, Positive], "of multi-scale, as shares of the image size"] = (0.75, 1.45)
     batch_size: Annotated[Count, "images per mini-batch, over all devices"] = 16
     accumulate: Annotated[Count, "mini-batches per update"] = 1
     seed: Annotated[int, Interval(ge=0, lt=2**31), "of the weights, the order of the data and the augmentation"] = 0
     precision: Annotated[Precision, "of activations; auto is bfloat16 on GPUs and TPUs"] = "auto"
     validate_every: Annotated[Count, "epochs between validations"] = 1
+    metric: Annotated[Metric, "of a detector's validation"] = "coco"
     model: Model = Model()
     norm: Norm = Norm()
     loss: Loss = Loss()
@@ -142,13 +189,17 @@ class Suppression(Settings):
 class Inference(Suppression):
     """How a Detector runs."""
 
+    nms: Annotated[Literal["plain", "diou"] | None, "measure overlap by IoU or by DIoU (default: the model's own)"] = (
+        None  # type: ignore[assignment]
+    )
+    diou_exponent: Annotated[Positive | None, "of DIoU's distance penalty (default: the model's own, or 1)"] = None  # type: ignore[assignment]
     image_size: Annotated[ImageSize | None, "the input's long side (default: the model's own)"] = None
     square: Annotated[bool, "pad every image to a square, not to the nearest of five shapes"] = False
     batch_size: Annotated[Count | None, "images per call (default: 1 on a CPU, otherwise 32)"] = None
     precision: Annotated[Precision, "of activations; auto is bfloat16 on GPUs and TPUs"] = "auto"
 
 
-EVALUATION = Inference(score=0.001, iou=0.6, max_boxes=300, multi_label=True, square=True)
+EVALUATION = Inference(score=0.001, iou=0.6, max_boxes=300, nms="plain", multi_label=True, square=True)
 
 
 class Setting(NamedTuple):

@@ -23,7 +23,11 @@ _adapter: Any = functools.cache(pydantic.TypeAdapter)
 def load_config(recipe: epath.PathLike = "yolov5n", overrides: Mapping[str, Any] | None = None, **more: Any) -> Config:
     """A built-in recipe or a YAML file, then overrides: `load_config("yolov5s", {"augment.flip": 0}, epochs=30)`."""
     settings = _read_recipe(str(recipe), epath.Path("."), ())
-    return validate(Config, _nest(settings | flatten({**(overrides or {}), **more})), "settings")
+    return validate(Config, nest(settings | flatten({**(overrides or {}), **more})), "settings")
+
+
+def is_recipe(name: str) -> bool:
+    return name.lower().endswith((".yaml", ".yml")) or ("/" not in name and (BUILT_IN / f"{name}.yaml").exists())
 
 
 def validate(kind: type[T], settings: Any, origin: str) -> T:
@@ -42,7 +46,7 @@ def validate(kind: type[T], settings: Any, origin: str) -> T:
         example = next(name for name in known if name.startswith(key))
         raise UserError(f"{origin}: '{key}' is a group of settings, not a value. Set one, such as '{example}'.")
     if key.endswith("anchors"):
-        raise UserError(f"{origin}: {key} must be auto, or three levels of [width, height] pairs: [[[10, 13], …], …].")
+        raise UserError(f"{origin}: {key} must be auto, or levels of [width, height] pairs: [[[10, 13], …], …].")
     raise UserError(f"{origin}: {key} is {error['input']!r}. {error['msg']}.")
 
 
@@ -69,7 +73,7 @@ def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
     return {key: (before[key], after[key]) for key in before if before[key] != after[key]}
 
 
-def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     nested: dict[str, Any] = {}
     for key, value in flat.items():
         *groups, name = key.split(".")
@@ -97,7 +101,7 @@ def _read_recipe(name: str, folder: epath.Path, children: tuple[epath.Path, ...]
     # A group whose lines are all commented out is read as None.
     groups = {setting.name.rpartition(".")[0] for setting in leaf_settings(Config)}
     own = {key: value for key, value in flatten(document).items() if value is not None or key not in groups}
-    validate(Config, _nest(own), str(path))
+    validate(Config, nest(own), str(path))
     return (_read_recipe(str(parent), path.parent, (*children, path)) if parent else {}) | own
 
 

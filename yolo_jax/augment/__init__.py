@@ -1,8 +1,21 @@
 """Augmentation as pure functions of a key, for use inside the compiled step."""
 
 from yolo_jax.augment.colour import jitter_hsv
-from yolo_jax.augment.layout import Layout, draw_layout, place_truths
-from yolo_jax.augment.pipeline import Canvases, Sample, augment
+from yolo_jax.augment.layout import Layout, Visibility, place_truths
+from yolo_jax.augment.pipeline import Canvases, Sample, augment, augment_classified
+from yolo_jax.augment.placement import draw_crop, draw_layout
 from yolo_jax.augment.resample import resample
 
-__all__ = ["Canvases", "Layout", "Sample", "augment", "draw_layout", "jitter_hsv", "place_truths", "resample"]
+__all__ = [
+    "Canvases",
+    "Layout",
+    "Sample",
+    "Visibility",
+    "augment",
+    "augment_classified",
+    "draw_crop",
+    "draw_layout",
+    "jitter_hsv",
+    "place_truths",
+    "resample",
+]

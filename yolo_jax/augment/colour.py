@@ -10,12 +10,36 @@ Image = Float[Array, "height width 3"]
 
 
 def jitter_hsv(key: Array, image: Image, settings: Augment) -> Image:
+    """YOLOv5's: each of the three is multiplied."""
     limits = jnp.array([settings.hue, settings.saturation, settings.value])
     return scale_hsv(image, 1 + limits * jax.random.uniform(key, (3,), minval=-1))
 
 
+def draw_darknet_colours(key: Array, count: int, settings: Augment) -> Float[Array, "count 3"]:
+    """A turn of the hue, and gains for the saturation and the value."""
+    hue_key, gain_key = jax.random.split(key)
+    turns = settings.hue * jax.random.uniform(hue_key, (count, 1), minval=-1)
+    gains = draw_factors(gain_key, (count, 2), 1 + jnp.array([settings.saturation, settings.value]))
+    return jnp.concatenate([turns, gains], axis=-1)
+
+
+def draw_factors(key: Array, shape: tuple[int, ...], limit: Float[Array, "..."] | float) -> Float[Array, "..."]:
+    """u or 1/u, with u uniform from 1 to `limit`."""
+    signed = jax.random.uniform(key, shape, minval=-1)
+    return (1 + (limit - 1) * jnp.abs(signed)) ** jnp.sign(signed)
+
+
 def scale_hsv(image: Image, gains: Float[Array, "3"]) -> Image:
-    """Multiply the hue (round the circle), saturation and value (both clipped) of an RGB image in [0, 1]."""
+    return _change_hsv(image, 0.0, *gains)
+
+
+def turn_hsv(image: Image, changes: Float[Array, "*#pixels 3"]) -> Image:
+    turn, saturation, value = jnp.unstack(changes, axis=-1)
+    return _change_hsv(image, turn, 1.0, saturation, value)
+
+
+def _change_hsv(image: Image, turn: Array | float, *gains: Array | float) -> Image:
+    """Multiply and turn the hue (round the circle), and multiply the saturation and value (both clipped)."""
     red, green, blue = jnp.unstack(image, axis=-1)
     value = jnp.maximum(jnp.maximum(red, green), blue)
     chroma = value - jnp.minimum(jnp.minimum(red, green), blue)
@@ -23,7 +47,7 @@ def scale_hsv(image: Image, gains: Float[Array, "3"]) -> Image:
         value == red, green - blue, jnp.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
     )
 
-    hue = _wrap(lead / jnp.maximum(chroma, 1e-12)) * gains[0]  # in sixths of the circle
+    hue = _wrap(lead / jnp.maximum(chroma, 1e-12)) * gains[0] + 6 * turn  # in sixths of the circle
     saturation = jnp.minimum(chroma / jnp.maximum(value, 1e-12) * gains[1], 1)
     value = jnp.minimum(value * gains[2], 1)
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt8
 
-from yolo_jax.augment.layout import Layout, transform
+from yolo_jax.augment.layout import Layout
 from yolo_jax.config import GREY
 
 Pool = UInt8[Array, "pool side side 3"]
@@ -14,20 +14,20 @@ Image = Float[Array, "size size 3"]
 
 
 def resample(
-    pool: Pool, images: Int[Array, "4"], sizes: Int[Array, "4 2"], layout: Layout, output_size: int, *, upright: bool
+    pool: Pool,
+    images: Int[Array, "4"],
+    sizes: Int[Array, "4 2"],
+    layout: Layout,
+    output_size: int,
+    *,
+    upright: bool,
+    fill: Float[Array, "*#size 3"] | float = GREY,
 ) -> Image:
-    """Tile t is the top-left `sizes[t]` of `pool[images[t]]`. The result is in [0, 255], and grey where no tile is.
+    """Tile t is the top-left `sizes[t]` of `pool[images[t]]`. The result is in [0, 255], and `fill` where no tile is.
 
     `upright` promises that the camera neither turns nor shears. Whole rows and columns are then moved at once.
     """
-    (a, b), (c, d) = layout.camera
-    inverse = jnp.array([[d, -b], [-c, a]]) / (a * d - b * c)
-    centres = jnp.arange(output_size) + 0.5
-    if upright:
-        x, y = ((centres[:, None] - layout.shift) * jnp.diagonal(inverse)).T
-        x, y = x[None, :], y[:, None]
-    else:
-        x, y = jnp.unstack(transform(inverse, jnp.stack(jnp.meshgrid(centres, centres), -1) - layout.shift), axis=-1)
+    x, y = layout.scene_points(output_size, upright=upright)
     right, below = (x >= layout.cut[0]).astype(int), (y >= layout.cut[1]).astype(int)
 
     def interpolate(scene: Array, axis: int, tile: Array, read: Callable[[Array], Array]) -> Array:
@@ -54,4 +54,4 @@ def resample(
     covered = jnp.zeros((), bool)
     for (left, top), (end, bottom) in zip(*layout.windows(sizes), strict=True):
         covered |= ((x >= left) & (x < end)) & ((y >= top) & (y < bottom))
-    return jnp.where(covered[..., None], pixels, GREY)
+    return jnp.where(covered[..., None], pixels, fill)

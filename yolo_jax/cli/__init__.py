@@ -5,12 +5,12 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from yolo_jax.cli import convert, evaluate, predict, train
+from yolo_jax.cli import anchors, convert, evaluate, predict, train
 from yolo_jax.cli.flags import refuse_unknown
 from yolo_jax.cli.process import log_to_terminal, restart_with_huge_pages
 from yolo_jax.errors import UserError
 
-COMMANDS = {"train": train, "eval": evaluate, "predict": predict, "convert": convert}
+COMMANDS = {"train": train, "eval": evaluate, "predict": predict, "anchors": anchors, "convert": convert}
 INTERRUPTED = 130
 
 

@@ -1,16 +1,26 @@
-"""Write a dataset in TFDS's format."""
+"""Write a dataset in TFDS's format, or a model in Darknet's or our own."""
 
 import argparse
 
-from yolo_jax.cli.flags import add_data
+from yolo_jax.cli.flags import add_data, add_weights
+from yolo_jax.errors import UserError
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_data(parser)
-    parser.add_argument("--out", required=True, metavar="DIR", help="a new folder; `--data DIR` then opens it")
+    add_data(parser, required=False)
+    add_weights(parser, required=False)
+    parser.add_argument(
+        "--out", required=True, help="for --data, a new folder; for --weights, a new NAME.weights or NAME.npz"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if bool(arguments.data) == bool(arguments.weights):
+        raise UserError("Give either --data or --weights.")
+    (_convert_data if arguments.data else _convert_weights)(arguments)
+
+
+def _convert_data(arguments: argparse.Namespace) -> None:
     from yolo_jax.data.convert import write_tfds
     from yolo_jax.data.sources import open_dataset
 
@@ -18,3 +28,23 @@ def run(arguments: argparse.Namespace) -> None:
     splits = {name: dataset.split(name) for name in dataset.split_names}
     write_tfds(splits, arguments.out)
     print(f"{arguments.out}: {', '.join(f'{len(split)} images in {name}' for name, split in splits.items())}")
+
+
+def _convert_weights(arguments: argparse.Namespace) -> None:
+    from etils import epath
+
+    from yolo_jax.weights import read_weights, save_model
+    from yolo_jax.weights.darknet_files import write_darknet_model
+
+    out = epath.Path(arguments.out).expanduser()
+    if out.suffix not in (".weights", ".npz"):
+        raise UserError(f"--out {out} names no format. End it in .weights for Darknet's, or in .npz for our own.")
+    weights = read_weights(arguments.weights, arguments.cfg, arguments.names)
+    if out.suffix == ".weights":
+        print(*write_darknet_model(out, weights), sep="\n")
+    elif out.exists():
+        raise UserError(f"{out} exists. Choose another --out, or remove it.")
+    else:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        save_model(out, weights)
+        print(out)

@@ -4,17 +4,20 @@ import argparse
 import dataclasses
 import functools
 import json
+import typing
 
 from yolo_jax.cli.flags import add_data, add_settings, add_weights, given_settings
 from yolo_jax.cli.process import cache_compilations
-from yolo_jax.config import EVALUATION, Inference
+from yolo_jax.config import EVALUATION, Inference, Metric
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_weights(parser)
     add_data(parser)
     parser.add_argument("--split", help="(default: the validation split)")
-    parser.add_argument("--metric", choices=["coco"], default="coco")
+    parser.add_argument(
+        "--metric", choices=typing.get_args(Metric), default="coco", help="of a detector (default: coco)"
+    )
     parser.add_argument("--json", metavar="FILE", help="write all the metrics here")
     add_settings(parser, EVALUATION)
 
@@ -25,19 +28,21 @@ def run(arguments: argparse.Namespace) -> None:
     from etils import epath
     from tqdm import tqdm
 
-    from yolo_jax.data.sources import open_dataset
+    from yolo_jax.data.sources import open_classified, open_dataset
     from yolo_jax.evaluation import evaluate
     from yolo_jax.evaluation.coco import warn_of_dense_images
     from yolo_jax.inference import load
     from yolo_jax.report.progress import describe_metrics
 
-    detector = load(arguments.weights, **dataclasses.asdict(EVALUATION) | given_settings(arguments, Inference))
-    split = open_dataset(arguments.data, arguments.data_dir).for_evaluation(arguments.split)
-    warn_of_dense_images(split)
-    metrics = evaluate(
-        detector, split, functools.partial(tqdm, total=len(split), unit=" images", disable=None, leave=False)
-    )
-    print(f"{split.origin}: {len(split)} images at {detector.image_size} px\n{describe_metrics(metrics)}")
+    settings = dataclasses.asdict(EVALUATION) | given_settings(arguments, Inference)
+    model = load(arguments.weights, cfg=arguments.cfg, names=arguments.names, **settings)
+    opener = open_dataset if model.spec.task == "detection" else open_classified
+    split = opener(arguments.data, arguments.data_dir).for_evaluation(arguments.split)
+    if arguments.metric == "coco":
+        warn_of_dense_images(split)
+    progress = functools.partial(tqdm, total=len(split), unit=" images", disable=None, leave=False)
+    metrics = evaluate(model, split, progress, metric=arguments.metric)
+    print(f"{split.origin}: {len(split)} images at {model.image_size} px\n{describe_metrics(metrics)}")
     if arguments.json:
         path = epath.Path(arguments.json)
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -11,6 +11,8 @@ from typing import Any, Literal
 from yolo_jax.config import Config, leaf_settings
 from yolo_jax.errors import UserError, suggest
 
+_HELP = {setting.name: setting.help for setting in leaf_settings(Config)}
+
 
 def add_settings(parser: argparse.ArgumentParser, defaults: Any) -> None:
     groups = functools.cache(lambda title: parser.add_argument_group(title or "settings"))
@@ -21,9 +23,10 @@ def add_settings(parser: argparse.ArgumentParser, defaults: Any) -> None:
             options = {"action": argparse.BooleanOptionalAction}
         elif typing.get_origin(annotation) is Literal:
             options = {"metavar": "|".join(typing.get_args(annotation))}
-        elif name == "model.anchors":
+        elif name == "model.anchors" or typing.get_origin(annotation) is tuple:
             options = {"metavar": "JSON", "type": _json_or_text}
-        text = description if default is None else f"{description} (default: {default})"
+        shown = list(default) if isinstance(default, tuple) else default
+        text = description if default is None else f"{description} (default: {shown})"
         group = groups(name.split(".")[0] if "." in name else "")
         group.add_argument(f"--{name.replace('_', '-')}", dest=name, default=argparse.SUPPRESS, help=text, **options)
 
@@ -33,14 +36,15 @@ def given_settings(arguments: argparse.Namespace, kind: type) -> dict[str, Any]:
     return {name: value for name, value in vars(arguments).items() if name in names}
 
 
-def add_data(parser: argparse.ArgumentParser) -> None:
-    helps = {setting.name: setting.help for setting in leaf_settings(Config)}
-    parser.add_argument("--data", required=True, help=helps["data"])
-    parser.add_argument("--data-dir", help=helps["data_dir"])
+def add_data(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
+    parser.add_argument("--data", required=required, help=_HELP["data"])
+    parser.add_argument("--data-dir", help=_HELP["data_dir"])
 
 
-def add_weights(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--weights", required=True, help="a run's folder, a saved model or a YOLOv5 .pt")
+def add_weights(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
+    parser.add_argument("--weights", required=required, help=_HELP["weights"])
+    parser.add_argument("--cfg", help=_HELP["cfg"])
+    parser.add_argument("--names", help=_HELP["names"])
 
 
 def refuse_unknown(unknown: Sequence[str], parser: argparse.ArgumentParser) -> None:

@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
     from yolo_jax.inference.inputs import each_image
     from yolo_jax.report.detections import report_detections
 
-    detector = load(arguments.weights, **given_settings(arguments, Inference))
+    detector = load(arguments.weights, cfg=arguments.cfg, names=arguments.names, **given_settings(arguments, Inference))
     sources = list(each_image(arguments.sources))
     if not any(epath.Path(str(source)).exists() for source in sources):
         raise UserError(f"{sources[0]}: no such file or folder. Check the path.")

@@ -1,4 +1,4 @@
-"""Train a detector. With no --data, run the demo."""
+"""Train a detector or a classifier. With no --data, run the demo."""
 
 import argparse
 
@@ -9,7 +9,7 @@ from yolo_jax.config import Config
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--config", help="a built-in recipe or a YAML file (default: yolov5n, or the size of --weights)"
+        "--config", help="a built-in recipe or a YAML file (default: yolov5n, or the one that suits --weights or --cfg)"
     )
     add_settings(parser, Config())
 
@@ -21,12 +21,11 @@ def run(arguments: argparse.Namespace) -> None:
     from yolo_jax.recipes import load_config
     from yolo_jax.training import train
     from yolo_jax.training.demo import with_demo_data
-    from yolo_jax.weights import read_weights
+    from yolo_jax.training.origin import config_without_recipe
 
     settings = given_settings(arguments, Config)
-    if arguments.config is None and settings.get("weights"):
-        spec = read_weights(settings["weights"]).spec
-        inherited = {f"model.{name}": getattr(spec.architecture, name) for name in ("depth", "width", "activation")}
-        settings = inherited | {"image_size": spec.image_size, "norm.epsilon": spec.epsilon} | settings
-    config = load_config(arguments.config or ("yolov5n" if "data" in settings else "demo"), settings)
+    if arguments.config or not settings.keys() & {"data", "weights", "cfg", "task", "model.family"}:
+        config = load_config(arguments.config or "demo", settings)
+    else:
+        config = config_without_recipe(settings)
     train(config if config.data else with_demo_data(config))

@@ -29,6 +29,12 @@ def find_classes(wanted: Sequence[str], among: Sequence[str]) -> Int[np.ndarray,
     return np.array([exact.get(name, aliased.get(DARKNET_SPELLINGS.get(name, name), -1)) for name in wanted], int)
 
 
+def known_classes(data: Sequence[str], model: Sequence[str]) -> Int[np.ndarray, "data"]:
+    """For fine-tuning: each of the dataset's classes among the model's, or −1."""
+    by_position = len(model) == len(data) and _are_nameless(model)
+    return np.arange(len(data)) if by_position else find_classes(data, model)
+
+
 def match_classes(model: Sequence[str], data: Sequence[str], origin: str) -> Int[np.ndarray, "model"]:
     """For each of the model's classes, its position among the dataset's; −1 where the dataset doesn't label it."""
     positions = find_classes(model, data)

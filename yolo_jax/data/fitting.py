@@ -31,16 +31,34 @@ def fitted_size(image: Pixels, long_side: int) -> tuple[int, int]:
     return max(round(width * scale), 1), max(round(height * scale), 1)
 
 
-def letterbox(image: Pixels, shape: tuple[int, int], *, centred: bool = True) -> tuple[Pixels, Placement]:
-    """Scale the long side to that of `shape`, which is (width, height), and fill the rest with grey.
-
-    Resizing is bilinear, with half-pixel centres and no antialiasing, as in the published models' training.
-    """
-    original, fitted = (image.shape[1], image.shape[0]), fitted_size(image, max(shape))
+def letterbox(
+    image: Pixels, shape: tuple[int, int], *, centred: bool = True, grey: int = GREY
+) -> tuple[Pixels, Placement]:
+    """Scale the image until it just fits in `shape`, which is (width, height), and fill the rest with grey."""
+    original = image.shape[1], image.shape[0]
+    scale = min(shape[0] / original[0], shape[1] / original[1])
+    fitted = max(round(original[0] * scale), 1), max(round(original[1] * scale), 1)
     spare_x, spare_y = shape[0] - fitted[0], shape[1] - fitted[1]
     left, top = (spare_x // 2, spare_y // 2) if centred else (0, 0)
-    resized = image if fitted == original else cv2.resize(image, fitted, interpolation=cv2.INTER_LINEAR)
-    canvas = cv2.copyMakeBorder(
-        resized, top, spare_y - top, left, spare_x - left, cv2.BORDER_CONSTANT, value=[GREY] * 3
-    )
+    borders = top, spare_y - top, left, spare_x - left
+    canvas = cv2.copyMakeBorder(_resize(image, fitted), *borders, cv2.BORDER_CONSTANT, value=[grey] * 3)
     return canvas, Placement(original, fitted, (left, top))
+
+
+def stretch(image: Pixels, shape: tuple[int, int]) -> tuple[Pixels, Placement]:
+    return _resize(image, shape), Placement((image.shape[1], image.shape[0]), shape, (0, 0))
+
+
+def central_crop(image: Pixels, shape: tuple[int, int]) -> tuple[Pixels, Placement]:
+    """The largest central part that has the proportions of `shape`, scaled to it."""
+    height, width = image.shape[:2]
+    scale = min(width / shape[0], height / shape[1])
+    columns, rows = (max(round(side * scale), 1) for side in shape)
+    left, top = (width - columns) // 2, (height - rows) // 2
+    fitted, corner = (round(width / scale), round(height / scale)), (-round(left / scale), -round(top / scale))
+    return _resize(image[top : top + rows, left : left + columns], shape), Placement((width, height), fitted, corner)
+
+
+def _resize(image: Pixels, shape: tuple[int, int]) -> Pixels:
+    """Bilinear, with half-pixel centres and no antialiasing, as in the published models' training."""
+    return image if image.shape[1::-1] == shape else cv2.resize(image, shape, interpolation=cv2.INTER_LINEAR)

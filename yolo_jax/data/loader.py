@@ -6,17 +6,24 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import grain
+import jax
 import numpy as np
 from jaxtyping import Array, Int
 
 from yolo_jax.augment import Canvases, Sample
+from yolo_jax.config import Resize
 from yolo_jax.data.example import Split
-from yolo_jax.data.fitting import letterbox
+from yolo_jax.data.fitting import letterbox, stretch
 from yolo_jax.data.sampling import Sampler, Update
 from yolo_jax.machine import usable_cores
 from yolo_jax.ops import Truths
 
 UPDATES_AHEAD = 2
+
+
+@jax.tree_util.register_static
+class InputSize(int):
+    """Part of a Batch's structure and not one of its arrays, so the step compiles once for each."""
 
 
 class Batch(NamedTuple):
@@ -25,6 +32,7 @@ class Batch(NamedTuple):
     shared: Any  # what all of a device's mini-batches draw on
     samples: Any  # leaves are (devices, mini-batches, samples, …)
     positions: Int[Array, "devices mini_batches samples"]  # in the whole update; they seed the augmentation
+    size: InputSize  # the side of the samples that are to be made
 
 
 def label_counts(split: Split) -> Int[np.ndarray, "images"]:
@@ -41,11 +49,13 @@ class Loader:
 
     split: Split
     sampler: Sampler
-    side: int
+    side: int  # of the canvases
     accumulate: int = 1
     local_devices: int = 1
     host: int = 0
     hosts: int = 1
+    resize: Resize = "letterbox"
+    sizes: tuple[int, ...] = ()  # of the input, to draw among; by default, `side` alone
 
     def stream(self, start: int, stop: int) -> Iterator[Batch]:
         """This host's Batches for the steps from `start` up to `stop`."""
@@ -54,15 +64,18 @@ class Loader:
         samples = [range(device * share, (device + 1) * share) for device in devices]
         decoded = self.sampler.images_used_by(range(samples[0].start, samples[-1].stop))
         update_at = functools.lru_cache(maxsize=4 * UPDATES_AHEAD)(self.sampler.update)
+        fit = stretch if self.resize == "stretch" else functools.partial(letterbox, centred=False)
 
         def decode(index: int) -> dict[str, Any]:
             step, position = divmod(index, len(decoded))
             example = self.split[int(update_at(step).images[decoded[position]])]
-            pixels, placement = letterbox(example.image, (self.side, self.side), centred=False)
+            pixels, placement = fit(example.image, (self.side, self.side))
             return {"step": step, "pixels": pixels, "size": placement.fitted}
 
         def collate(images: Sequence[dict[str, Any]]) -> Batch:
-            return self._collate(update_at(images[0]["step"]), dict(zip(decoded, images, strict=True)), samples)
+            step = images[0]["step"]
+            size = InputSize(self.sampler.input_size(step, self.sizes or (self.side,)))
+            return self._collate(update_at(step), dict(zip(decoded, images, strict=True)), samples, size)
 
         # Threads that read from a bucket mostly wait, so there are more of them than cores.
         reading = grain.ReadOptions(min(4 * usable_cores(), len(decoded)), UPDATES_AHEAD * len(decoded))
@@ -70,7 +83,9 @@ class Loader:
         batches = images.to_iter_dataset(reading).batch(len(decoded), batch_fn=collate)
         return iter(grain.experimental.ThreadPrefetchIterDataset(batches, prefetch_buffer_size=UPDATES_AHEAD))
 
-    def _collate(self, update: Update, images: dict[int, dict[str, Any]], samples: list[range]) -> Batch:
+    def _collate(
+        self, update: Update, images: dict[int, dict[str, Any]], samples: list[range], size: InputSize
+    ) -> Batch:
         devices, share, capacity = len(samples), len(samples[0]), self.sampler.capacity(update)
         pools = [self.sampler.images_used_by(device_samples) for device_samples in samples]
         pixels = np.zeros((devices, max(map(len, pools)), self.side, self.side, 3), np.uint8)
@@ -97,4 +112,4 @@ class Loader:
             return array.reshape(devices, -1, self.accumulate, *array.shape[2:]).swapaxes(1, 2)
 
         dealt = Sample(deal(chosen), Truths(deal(boxes), deal(labels), deal(valid)), deal(tiles))
-        return Batch(Canvases(pixels, sizes), dealt, deal(np.array(samples, np.int32)))  # type: ignore[arg-type]
+        return Batch(Canvases(pixels, sizes), dealt, deal(np.array(samples, np.int32)), size)  # type: ignore[arg-type]

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -11,6 +12,7 @@ from jaxtyping import Int
 GROUP_SIZE = 16  # the most images that share Mosaic partners
 LADDER_SAMPLE = 512  # updates looked at to choose the label capacities
 MIN_CAPACITY = 32
+RESIZE_EVERY = 10  # updates
 
 Partners = Literal["none", "shared", "fresh"]
 
@@ -49,6 +51,10 @@ class Sampler:
             ring = random.permutation(group)
             tiles[ring] = ring.take(np.arange(len(ring))[:, None] + np.arange(4), mode="wrap")
         return Update(order.take(index * size + np.arange(len(tiles)), mode="wrap"), tiles[:size])
+
+    def input_size(self, step: int, sizes: Sequence[int]) -> int:
+        """Multi-scale training: the same draw on every host."""
+        return sizes[np.random.default_rng([self.seed, 2, step // RESIZE_EVERY]).integers(len(sizes))]
 
     def images_used_by(self, samples: range) -> range:
         """The positions in `Update.images` that these samples may touch. They are the same at every step."""

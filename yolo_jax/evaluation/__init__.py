@@ -1,6 +1,8 @@
-"""Score a Detector on labelled data."""
+"""Score a Detector or a Classifier on labelled data."""
 
+from yolo_jax.evaluation.accuracy import accuracy_metrics
 from yolo_jax.evaluation.coco import coco_metrics
 from yolo_jax.evaluation.evaluate import evaluate
+from yolo_jax.evaluation.voc import voc_metrics
 
-__all__ = ["coco_metrics", "evaluate"]
+__all__ = ["accuracy_metrics", "coco_metrics", "evaluate", "voc_metrics"]

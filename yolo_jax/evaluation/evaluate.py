@@ -1,29 +1,40 @@
-"""Run a Detector over a split, and score it."""
+"""Run a model over a split, and score it."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from yolo_jax.config import Metric
 from yolo_jax.data.classes import match_classes
 from yolo_jax.data.example import Split
 from yolo_jax.errors import UserError
+from yolo_jax.evaluation.accuracy import accuracy_metrics
 from yolo_jax.evaluation.coco import coco_metrics
-from yolo_jax.inference import Detector, Found
+from yolo_jax.evaluation.voc import voc_metrics
+from yolo_jax.inference import Classifier, Detector
 
 
 def evaluate(
-    detector: Detector, split: Split, watch: Callable[[Iterator[Found]], Iterable[Found]] = iter
+    model: Detector | Classifier,
+    split: Split,
+    watch: Callable[[Iterator[Any]], Iterable[Any]] = iter,
+    *,
+    metric: Metric = "coco",
 ) -> dict[str, Any]:
-    """COCO's metrics. For the usual thresholds, make the detector with `config.EVALUATION`.
+    """A detector's `metric`, or a classifier's accuracy. For the usual thresholds, make it with `config.EVALUATION`.
 
-    The detections pass through `watch` as they come, which may show progress.
+    The results pass through `watch` as they come, which may show progress.
     """
     check_scorable(split)
-    to_data = match_classes(detector.classes, split.classes, split.origin)
+    to_data = match_classes(model.classes, split.classes, split.origin)
     images = [functools.partial(lambda index: split[index].image, index) for index in range(len(split))]
-    found = [dataclasses.replace(each, labels=to_data[each.labels]) for each in watch(detector.predict(images))]
-    return coco_metrics(split, found)
+    results = [dataclasses.replace(each, labels=to_data[each.labels]) for each in watch(model.predict(images))]
+    if isinstance(model, Classifier):
+        return accuracy_metrics(split, results)
+    if metric == "coco":
+        return coco_metrics(split, results)
+    return voc_metrics(split, results, eleven_points=metric == "voc07")
 
 
 def check_scorable(split: Split) -> None:

@@ -1,5 +1,8 @@
 """Run a trained model over images."""
 
-from yolo_jax.inference.detector import Detector, Found, Unreadable, load
+from yolo_jax.inference.classifier import Classified, Classifier
+from yolo_jax.inference.detector import Detector, Found
+from yolo_jax.inference.loading import load
+from yolo_jax.inference.predictor import Unreadable
 
-__all__ = ["Detector", "Found", "Unreadable", "load"]
+__all__ = ["Classified", "Classifier", "Detector", "Found", "Unreadable", "load"]

@@ -24,6 +24,16 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "mish": jax.nn.mish,
     "hardswish": jax.nn.hard_swish,
     "relu": jax.nn.relu,
+    "linear": lambda x: x,
+    "logistic": jax.nn.sigmoid,
+    "swish": jax.nn.silu,
+    "hard_mish": lambda x: x * jnp.clip(x / 2 + 1, 0, 1),
+    "relu6": jax.nn.relu6,
+    "relie": partial(jax.nn.leaky_relu, negative_slope=0.01),
+    "elu": jax.nn.elu,
+    "selu": jax.nn.selu,
+    "gelu": jax.nn.gelu,
+    "tanh": jnp.tanh,
 }
 
 
@@ -46,18 +56,41 @@ class ConvBlock(nn.Module):
     size: int
     style: Style
     stride: int = 1
+    groups: int = 1
+    padding: int | None = None  # on each side; by default (size − 1) // 2
+    normalised: bool = True  # otherwise it has a bias
+    bias_init: nn.initializers.Initializer = nn.initializers.zeros
 
     @nn.compact
     def __call__(self, x: Features, *, train: bool) -> Features:
         style = self.style
-        kernel = self.param("kernel", kernel_init, (self.size, self.size, x.shape[-1], self.features))
-        y = convolve(x.astype(style.dtype), kernel.astype(style.dtype), self.stride)
-        if self.has_variable("params", "bias"):
-            y += self.get_variable("params", "bias").astype(style.dtype)
+        kernel = self.param("kernel", kernel_init, (self.size, self.size, x.shape[-1] // self.groups, self.features))
+        y = convolve(x.astype(style.dtype), kernel.astype(style.dtype), self.stride, self.padding)
+        if not self.normalised or self.has_variable("params", "bias"):
+            y += self.param("bias", self.bias_init, (self.features,)).astype(style.dtype)
         else:
             norm = style.norm(style.epsilon, style.momentum, style.axis_name, name="norm")
             y = norm(y, train=train, conv_input=x, kernel=kernel)
         return style.activation(y)
+
+
+class ConvChain(nn.Module):
+    """Blocks in a row, each given as (features, size)."""
+
+    blocks: tuple[tuple[int, int], ...]
+    style: Style
+
+    @nn.compact
+    def __call__(self, x: Features, *, train: bool) -> Features:
+        for index, (features, size) in enumerate(self.blocks):
+            x = ConvBlock(features, size, self.style, name=f"conv{index}")(x, train=train)
+        return x
+
+
+def alternating(features: int, length: int, *, first: int) -> tuple[tuple[int, int], ...]:
+    """Darknet's habit: 3×3 blocks of `features`, in turn with 1×1 blocks of half as many. `first` is 3 or 1."""
+    pair = [(features, 3), (features // 2, 1)]
+    return tuple(pair[(index + (first == 1)) % 2] for index in range(length))
 
 
 def fold_norms(variables: Mapping[str, Any], epsilon: float) -> dict[str, Any]:

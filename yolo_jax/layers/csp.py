@@ -10,10 +10,11 @@ from yolo_jax.layers.norm import Features
 class Bottleneck(nn.Module):
     style: Style
     residual: bool = True
+    narrowing: int = 1
 
     @nn.compact
     def __call__(self, x: Features, *, train: bool) -> Features:
-        y = ConvBlock(x.shape[-1], 1, self.style, name="pointwise")(x, train=train)
+        y = ConvBlock(x.shape[-1] // self.narrowing, 1, self.style, name="pointwise")(x, train=train)
         y = ConvBlock(x.shape[-1], 3, self.style, name="spatial")(y, train=train)
         return x + y if self.residual else y
 
@@ -34,3 +35,36 @@ class C3(nn.Module):
             main = Bottleneck(self.style, self.residual, name=f"bottleneck{index}")(main, train=train)
         both = jnp.concatenate([main, bypass], axis=-1)
         return ConvBlock(self.features, 1, self.style, name="merge")(both, train=train)
+
+
+class CspStage(nn.Module):
+    """YOLOv4's: a C3 with one more conv after the bottlenecks. In the first stage, both paths keep the full width."""
+
+    repeats: int
+    style: Style
+    first: bool = False
+
+    @nn.compact
+    def __call__(self, x: Features, *, train: bool) -> Features:
+        width = x.shape[-1] if self.first else x.shape[-1] // 2
+        bypass = ConvBlock(width, 1, self.style, name="bypass")(x, train=train)
+        main = ConvBlock(width, 1, self.style, name="main")(x, train=train)
+        for index in range(self.repeats):
+            main = Bottleneck(self.style, narrowing=1 + self.first, name=f"bottleneck{index}")(main, train=train)
+        both = jnp.concatenate([ConvBlock(width, 1, self.style, name="transition")(main, train=train), bypass], axis=-1)
+        return ConvBlock(x.shape[-1], 1, self.style, name="merge")(both, train=train)
+
+
+class SplitCspStage(nn.Module):
+    """YOLOv4-tiny's, which really splits the channels. Gives the main path's result, and the stage's, twice as wide."""
+
+    style: Style
+
+    @nn.compact
+    def __call__(self, x: Features, *, train: bool) -> tuple[Features, Features]:
+        half = x.shape[-1] // 2
+        whole = ConvBlock(2 * half, 3, self.style, name="whole")(x, train=train)
+        first = ConvBlock(half, 3, self.style, name="first")(whole[..., half:], train=train)
+        second = ConvBlock(half, 3, self.style, name="second")(first, train=train)
+        main = ConvBlock(2 * half, 1, self.style, name="merge")(jnp.concatenate([second, first], axis=-1), train=train)
+        return main, jnp.concatenate([whole, main], axis=-1)

@@ -3,11 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from yolo_jax.models import Level
-from yolo_jax.ops import Truths, centre, size
+from yolo_jax.ops import Truths, centre, iou, size, size_iou
+from yolo_jax.ops.iou import Boxes
+
+CONFIDENT_CLASS = 0.25
 
 
 class Matches(NamedTuple):
@@ -19,6 +23,24 @@ class Matches(NamedTuple):
     labels: Int[Array, "batch matches"]
     ignored: Bool[Array, "batch slots"] | None = None  # unmatched slots that are not negatives either
 
+    def gather(self, level: Level) -> tuple[Float[Array, "batch matches 5+classes"], Boxes, Boxes]:
+        """The matched slots' raw outputs, their boxes, and their targets."""
+        raw = jax.vmap(lambda slots, chosen: slots[chosen])(level.slots, self.slots)
+        # Padding gets a harmless target: a weight of 0 would not stop a NaN in a box loss's gradient.
+        target = jnp.where(self.weights[..., None] > 0, self.boxes, jnp.array([0.0, 0.0, 1.0, 1.0]))
+        return raw, level.decode(raw, self.slots), target
+
+    def per_slot(self, values: Float[Array, "batch matches"], level: Level) -> Float[Array, "batch slots"]:
+        """Each slot's greatest value among its matches, or 0."""
+        zeros, values = jnp.zeros(level.slots.shape[:2]), jnp.where(self.weights > 0, values, 0)
+        return jax.vmap(lambda zeros, slots, values: zeros.at[slots].max(values))(zeros, self.slots, values)
+
+    def counted(self, level: Level) -> Bool[Array, "batch slots"]:
+        """The slots that have an objectness loss. A match overrides the ignore mask."""
+        if self.ignored is None:
+            return jnp.ones(level.slots.shape[:2], bool)
+        return ~self.ignored | (self.per_slot(self.weights, level) > 0)
+
 
 # Sees the priors and predictions of all levels, with the gradient stopped. Gives one Matches a level.
 Assigner = Callable[[Sequence[Level], Truths], Sequence[Matches]]
@@ -27,6 +49,60 @@ Assigner = Callable[[Sequence[Level], Truths], Sequence[Matches]]
 def assign_by_side_ratio(levels: Sequence[Level], truths: Truths, *, limit: float = 4.0) -> list[Matches]:
     """YOLOv5's rule: every anchor within `limit` of a truth on both sides, in its cell and the two nearest ones."""
     return [_assign_level(level, truths, limit) for level in levels]
+
+
+def assign_best_anchor(levels: Sequence[Level], truths: Truths, *, ignore_iou: float = 0.6) -> list[Matches]:
+    """YOLOv2's rule: the anchor of the most similar size, in the centre's cell. Of two truths there, the later wins."""
+    found = []
+    for level, best in zip(levels, _best_anchors(levels, truths), strict=True):
+        matches = _in_own_cell(level, truths, best)
+        order = jnp.broadcast_to(jnp.arange(1.0, matches.slots.shape[1] + 1), matches.slots.shape)
+        is_last = order == jnp.take_along_axis(matches.per_slot(order, level), matches.slots, axis=1)
+        found.append(matches._replace(weights=matches.weights * is_last, ignored=_best_iou(level, truths) > ignore_iou))
+    return found
+
+
+def assign_by_anchor_iou(
+    levels: Sequence[Level], truths: Truths, *, anchor_iou: float = 0.213, ignore_iou: float = 0.7
+) -> list[Matches]:
+    """YOLOv4's rule: the best anchor and all others above `anchor_iou`, in the centre's cell.
+
+    A box above `ignore_iou` is excused from being a negative only if it is also confident of some class.
+    """
+    found = []
+    for level, best in zip(levels, _best_anchors(levels, truths), strict=True):
+        matches = _in_own_cell(level, truths, best | (_anchor_ious(level, truths) > anchor_iou))
+        confident = level.probabilities(level.slots).max(axis=-1) > CONFIDENT_CLASS
+        found.append(matches._replace(ignored=confident & (_best_iou(level, truths) > ignore_iou)))
+    return found
+
+
+def _anchor_ious(level: Level, truths: Truths) -> Float[Array, "batch truths anchors"]:
+    return size_iou(size(truths.boxes)[:, :, None], jnp.array(level.anchors, float))
+
+
+def _best_anchors(levels: Sequence[Level], truths: Truths) -> list[Bool[Array, "batch truths anchors"]]:
+    """The first wins a tie. Levels that share an anchor, as YOLOv4-tiny's do, each get the truth."""
+    distinct = list(dict.fromkeys(anchor for level in levels for anchor in level.anchors))
+    best = size_iou(size(truths.boxes)[:, :, None], jnp.array(distinct, float)).argmax(axis=-1, keepdims=True)
+    return [best == jnp.array([distinct.index(anchor) for anchor in level.anchors]) for level in levels]
+
+
+def _in_own_cell(level: Level, truths: Truths, chosen: Bool[Array, "batch truths anchors"]) -> Matches:
+    boxes, count = truths.boxes / level.stride, len(level.anchors)
+    cells = jnp.clip(jnp.floor(centre(boxes)).astype(int), 0, jnp.array(level.grid) - 1)
+    return Matches(
+        slots=level.slot_at(cells[:, :, None], jnp.arange(count)).reshape(len(boxes), -1),
+        weights=(chosen & truths.valid[..., None]).reshape(len(boxes), -1).astype(float),
+        boxes=boxes.repeat(count, axis=1),
+        labels=truths.labels.repeat(count, axis=1),
+    )
+
+
+def _best_iou(level: Level, truths: Truths) -> Float[Array, "batch slots"]:
+    """Of each slot's predicted box, with any truth."""
+    ious = iou(level.boxes()[:, None], truths.boxes[:, :, None] / level.stride)
+    return jnp.max(ious, axis=1, where=truths.valid[..., None], initial=0)
 
 
 def _assign_level(level: Level, truths: Truths, limit: float) -> Matches:

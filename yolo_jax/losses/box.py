@@ -2,16 +2,32 @@
 
 from collections.abc import Callable
 
+import chex
+import jax.numpy as jnp
+
+from yolo_jax.ops import centre, size
 from yolo_jax.ops.iou import Boxes, PerPair, ciou, diou, giou, iou
 
 BoxLoss = Callable[[Boxes, Boxes], PerPair]
 
 CIOU_GAIN = 0.05
+SMALLEST_SIDE = 1e-6
 
 
 def default_gain(box_loss: BoxLoss) -> float:
     """A box loss on another scale than 1 − IoU states its own gain, as the attribute `gain`."""
     return getattr(box_loss, "gain", CIOU_GAIN)
+
+
+def relative_gain(box_loss: BoxLoss) -> float:
+    """As a multiple of CIoU's, for detection losses that are on another scale than YOLOv5's."""
+    return default_gain(box_loss) / CIOU_GAIN
+
+
+def checked(box_loss: BoxLoss, predicted: Boxes, target: Boxes) -> PerPair:
+    values = box_loss(predicted, target)
+    chex.assert_shape(values, target.shape[:-1], custom_message="A box loss gives one value for each pair of boxes.")
+    return values
 
 
 def iou_loss(predicted: Boxes, target: Boxes) -> PerPair:
@@ -30,4 +46,16 @@ def ciou_loss(predicted: Boxes, target: Boxes) -> PerPair:
     return 1 - ciou(predicted, target)
 
 
-BOX_LOSSES: dict[str, BoxLoss] = {"iou": iou_loss, "giou": giou_loss, "diou": diou_loss, "ciou": ciou_loss}
+def squared_error_loss(predicted: Boxes, target: Boxes) -> PerPair:
+    """YOLOv2's: half the squared error of the centre, and of the logarithm of the size."""
+    log_sizes = [jnp.log(jnp.maximum(size(boxes), SMALLEST_SIDE)) for boxes in (predicted, target)]
+    return ((centre(predicted) - centre(target)) ** 2 + (log_sizes[0] - log_sizes[1]) ** 2).sum(axis=-1) / 2
+
+
+BOX_LOSSES: dict[str, BoxLoss] = {
+    "iou": iou_loss,
+    "giou": giou_loss,
+    "diou": diou_loss,
+    "ciou": ciou_loss,
+    "mse": squared_error_loss,
+}

@@ -18,7 +18,16 @@ class Term(NamedTuple):
     count: Float[Array, "*parts"]  # type: ignore[assignment]  # hides tuple.count
 
 
+# One that has a parameter named `progress` also gets the share of the run that is done.
 DetectionLoss = Callable[[Sequence[Level], Truths], Mapping[str, Term]]
+
+
+def per_image(totals: Sequence[Mapping[str, Float[Array, ""]]], images: int) -> dict[str, Term]:
+    """Darknet's reduction: each term is summed over slots and levels, and averaged over images."""
+    return {
+        name: Term(jnp.sum(jnp.array([level[name] for level in totals])), jnp.array(images, float))
+        for name in totals[0]
+    }
 
 
 def reduce_terms(terms: Mapping[str, Term], axis_name: str | None = None) -> dict[str, Float[Array, ""]]:

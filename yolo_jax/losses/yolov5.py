@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import chex
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 from optax.losses import sigmoid_binary_cross_entropy
 
 from yolo_jax.losses.assignment import Assigner, Matches, assign_by_side_ratio
-from yolo_jax.losses.box import BoxLoss, ciou_loss, default_gain
+from yolo_jax.losses.box import BoxLoss, checked, ciou_loss, default_gain
+from yolo_jax.losses.classes import smoothed
 from yolo_jax.losses.terms import Term
 from yolo_jax.models import Level
 from yolo_jax.ops import Truths, ciou
@@ -47,14 +47,8 @@ class Yolov5Loss:
         }
 
     def _level_terms(self, level: Level, matches: Matches) -> dict[str, Term]:
-        matched = matches.weights > 0
-        raw = jax.vmap(lambda slots, chosen: slots[chosen])(level.slots, matches.slots)
-        predicted = level.decode(raw, matches.slots)
-        # Padding gets a harmless target: a weight of 0 would not stop a NaN in a box loss's gradient.
-        target = jnp.where(matched[..., None], matches.boxes, jnp.array([0.0, 0.0, 1.0, 1.0]))
-        box = self.box_loss(predicted, target)
-        chex.assert_shape(box, matched.shape, custom_message="A box loss gives one value for each pair of boxes.")
-        quality = jnp.where(matched, ciou(jax.lax.stop_gradient(predicted), target), 0)
+        raw, predicted, target = matches.gather(level)
+        box, quality = checked(self.box_loss, predicted, target), ciou(jax.lax.stop_gradient(predicted), target)
         count = matches.weights.sum()
         return {
             "box": Term(jnp.sum(box * matches.weights), count),
@@ -67,23 +61,11 @@ class Yolov5Loss:
     ) -> Float[Array, "batch matches"]:
         if logits.shape[-1] == 1:
             return jnp.zeros_like(matches.weights)
-        target = (
-            jax.nn.one_hot(matches.labels, logits.shape[-1]) * (1 - self.label_smoothing) + self.label_smoothing / 2
-        )
+        target = smoothed(jax.nn.one_hot(matches.labels, logits.shape[-1]), self.label_smoothing)
         return sigmoid_binary_cross_entropy(logits, target).mean(axis=-1)
 
 
 def _objectness_term(level: Level, matches: Matches, quality: Float[Array, "batch matches"]) -> Term:
     """The target is a match's CIoU, and 0 elsewhere. In a shared slot the best match sets it, on every backend."""
-    logits = level.slots[..., 4]
-
-    def per_slot(values: Float[Array, "batch matches"]) -> Float[Array, "batch slots"]:
-        return jax.vmap(lambda zeros, slots, values: zeros.at[slots].max(values))(
-            jnp.zeros_like(logits), matches.slots, values
-        )
-
-    counted = (
-        jnp.ones_like(logits, bool) if matches.ignored is None else ~matches.ignored | (per_slot(matches.weights) > 0)
-    )
-    losses = sigmoid_binary_cross_entropy(logits, per_slot(quality))
-    return Term(jnp.sum(losses, where=counted), jnp.array(logits.size, float))
+    losses = sigmoid_binary_cross_entropy(level.slots[..., 4], matches.per_slot(quality, level))
+    return Term(jnp.sum(losses, where=matches.counted(level)), jnp.array(losses.size, float))

@@ -1,9 +1,27 @@
-"""Detectors as Flax modules: a backbone, a neck and a head."""
+"""Detectors as Flax modules: a backbone, a neck and a head, or the layers of a Darknet cfg."""
 
-from yolo_jax.models.building import ModelBuilder, build_model, initialise
-from yolo_jax.models.decoding import Level, detect
+from yolo_jax.models.building import ModelBuilder, build_model, initialise, is_head
+from yolo_jax.models.decoding import AnchorDecoder, Level, detect
 from yolo_jax.models.spec import ModelSpec
 from yolo_jax.models.yolo import Head, Yolo
+from yolo_jax.models.yolov2 import yolov2, yolov2_tiny
+from yolo_jax.models.yolov4 import yolov4, yolov4_tiny
 from yolo_jax.models.yolov5 import yolov5
 
-__all__ = ["Head", "Level", "ModelBuilder", "ModelSpec", "Yolo", "build_model", "detect", "initialise", "yolov5"]
+__all__ = [
+    "AnchorDecoder",
+    "Head",
+    "Level",
+    "ModelBuilder",
+    "ModelSpec",
+    "Yolo",
+    "build_model",
+    "detect",
+    "initialise",
+    "is_head",
+    "yolov2",
+    "yolov2_tiny",
+    "yolov4",
+    "yolov4_tiny",
+    "yolov5",
+]

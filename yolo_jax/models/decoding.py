@@ -1,6 +1,7 @@
 """From a head's raw outputs to boxes and detections."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +10,28 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from yolo_jax.config import Suppression
-from yolo_jax.ops import Detections, lazy_nms
+from yolo_jax.ops import Detections, from_centre, lazy_nms
 
 # (raw x, y, w, h; the cell's top-left corner; the anchor) to a box, all in grid cells.
 BoxDecoder = Callable[[Float[Array, "... 4"], Float[Array, "... 2"], Float[Array, "... 2"]], Float[Array, "... 4"]]
+
+
+MAX_LOG_SIDE = 10.0  # 22,000 anchors: a wild output then gives a box that is merely huge
+
+
+@dataclass(frozen=True)
+class AnchorDecoder:
+    """Direct location prediction: a centre stays near its cell, and a side is a multiple of its anchor's."""
+
+    scale_x_y: float = 1.0  # the width, in cells, of the range that a centre can reach
+    bounded: bool = False  # the multiple is (2σ(t))², at most 4, in place of eᵗ
+
+    def __call__(
+        self, raw: Float[Array, "... 4"], cells: Float[Array, "... 2"], anchors: Float[Array, "... 2"]
+    ) -> Float[Array, "... 4"]:
+        offsets, sides = self.scale_x_y * jax.nn.sigmoid(raw[..., :2]) - (self.scale_x_y - 1) / 2, raw[..., 2:]
+        multiples = (2 * jax.nn.sigmoid(sides)) ** 2 if self.bounded else jnp.exp(jnp.minimum(sides, MAX_LOG_SIDE))
+        return from_centre(cells + offsets, multiples * anchors)
 
 
 @struct.dataclass
@@ -23,6 +42,7 @@ class Level:
     stride: int = struct.field(pytree_node=False)
     anchors: tuple[tuple[float, float], ...] = struct.field(pytree_node=False)  # (width, height) in pixels
     box_decoder: BoxDecoder = struct.field(pytree_node=False)
+    softmax: bool = struct.field(pytree_node=False, default=False)  # over the classes, in place of a sigmoid for each
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -46,6 +66,9 @@ class Level:
         """The boxes, in grid cells, that `raw` stands for at `slots`."""
         return self.box_decoder(raw[..., :4], *self.priors(slots))
 
+    def probabilities(self, raw: Float[Array, "... 5+classes"]) -> Float[Array, "... classes"]:
+        return jax.nn.softmax(raw[..., 5:]) if self.softmax else jax.nn.sigmoid(raw[..., 5:])
+
     def boxes(self) -> Float[Array, "*batch slots 4"]:
         """Every slot's box, in grid cells."""
         return self.decode(self.slots, jnp.arange(self.slots.shape[-2]))
@@ -62,13 +85,13 @@ def detect(levels: Sequence[Level], settings: Suppression) -> Detections:
         starts = np.cumsum([0] + [len(level.slots) for level in levels])
 
         def lookup(indices: Int[Array, "k"]) -> tuple[Float[Array, "k 4"], Float[Array, "k classes"]]:
-            boxes = logits = jnp.zeros(())
+            boxes = probabilities = jnp.zeros(())
             for level, start in zip(levels, starts, strict=False):
                 slots = jnp.clip(indices - start, 0, len(level.slots) - 1)
                 raw, reached = level.slots[slots], indices[:, None] >= start
                 boxes = jnp.where(reached, level.decode(raw, slots) * level.stride, boxes)
-                logits = jnp.where(reached, raw[:, 5:], logits)
-            return boxes, objectness[indices, None] * jax.nn.sigmoid(logits)
+                probabilities = jnp.where(reached, level.probabilities(raw), probabilities)
+            return boxes, objectness[indices, None] * probabilities
 
         return lazy_nms(objectness, lookup, settings)
 

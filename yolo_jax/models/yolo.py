@@ -31,7 +31,8 @@ class Head(nn.Module):
     num_classes: int
     anchors: Anchors
     strides: tuple[int, ...]
-    box_decoder: BoxDecoder
+    box_decoder: BoxDecoder | tuple[BoxDecoder, ...]  # for all levels, or for each
+    softmax: bool = False
 
     @nn.compact
     def __call__(self, features: Sequence[Features], *, train: bool) -> tuple[Level, ...]:
@@ -39,13 +40,24 @@ class Head(nn.Module):
         for index, (x, anchors, stride) in enumerate(zip(features, self.anchors, self.strides, strict=True)):
             shape = len(anchors), 5 + self.num_classes
             kernel = self.param(f"kernel{index}", kernel_init, (1, 1, x.shape[-1], math.prod(shape)))
-            bias = self.param(f"bias{index}", lambda _, prior: jnp.array(prior), self._prior(len(anchors), stride))
+            prior = bias_prior(len(anchors), self.num_classes, stride)
+            bias = self.param(f"bias{index}", lambda _, prior: jnp.array(prior), prior)
             raw = jnp.dot(x, kernel[0, 0].astype(x.dtype), preferred_element_type=jnp.float32) + bias
-            levels.append(Level(raw.reshape(*x.shape[:-1], *shape), stride, anchors, self.box_decoder))
+            decoder = self.box_decoder[index] if isinstance(self.box_decoder, tuple) else self.box_decoder
+            levels.append(Level(raw.reshape(*x.shape[:-1], *shape), stride, anchors, decoder, self.softmax))
         return tuple(levels)
 
-    def _prior(self, num_anchors: int, stride: int) -> Float[np.ndarray, "anchors*(5+classes)"]:
-        """Start by expecting 8 objects in a 640 px image, and all classes alike."""
-        objectness = math.log(8 / (640 / stride) ** 2)
-        classes = [math.log(0.6 / (self.num_classes - 0.99999))] * self.num_classes
-        return np.tile(np.array([0, 0, 0, 0, objectness, *classes], np.float32), num_anchors)
+
+def bias_prior(num_anchors: int, num_classes: int, stride: int) -> Float[np.ndarray, "anchors*(5+classes)"]:
+    """Start by expecting 8 objects in a 640 px image, and all classes alike."""
+    objectness = math.log(8 / (640 / stride) ** 2)
+    classes = [math.log(0.6 / (num_classes - 0.99999))] * num_classes
+    return np.tile(np.array([0, 0, 0, 0, objectness, *classes], np.float32), num_anchors)
+
+
+def scale_width(features: int, width: float) -> int:
+    return 8 * math.ceil(features * width / 8)
+
+
+def scale_repeats(repeats: int, depth: float) -> int:
+    return max(round(repeats * depth), 1)

@@ -1,27 +1,27 @@
 """YOLOv5, releases 6.0 to 7.0. Widths and repeats are written for size l, and scaled for the others."""
 
-import math
 from collections.abc import Sequence
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from yolo_jax.layers import C3, SPPF, ConvBlock, Style, upsample
 from yolo_jax.layers.norm import Features
+from yolo_jax.models.decoding import AnchorDecoder
 from yolo_jax.models.spec import ModelSpec
-from yolo_jax.models.yolo import Head, Yolo
-from yolo_jax.ops import from_centre
+from yolo_jax.models.yolo import Head, Yolo, scale_repeats, scale_width
 
 STRIDES = (8, 16, 32)
+# A centre reaches half a cell beyond its own, and a side four times its anchor's.
+decode_boxes = AnchorDecoder(scale_x_y=2.0, bounded=True)
 
 
 def yolov5(spec: ModelSpec, style: Style) -> Yolo:
     depth, width = spec.architecture.depth, spec.architecture.width
     return Yolo(
         backbone=Backbone(depth, width, style),
-        neck=PathAggregation(_scale_repeats(3, depth), style),
+        neck=PathAggregation(scale_repeats(3, depth), style),
         head=Head(len(spec.classes), spec.anchors, STRIDES, decode_boxes),
     )
 
@@ -35,10 +35,10 @@ class Backbone(nn.Module):
 
     @nn.compact
     def __call__(self, images: Float[Array, "batch height width 3"], *, train: bool) -> list[Features]:
-        x = ConvBlock(_scale_width(64, self.width), 6, self.style, stride=2, name="stem")(images, train=train)
+        x = ConvBlock(scale_width(64, self.width), 6, self.style, stride=2, name="stem")(images, train=train)
         stages = []
         for stage, (features, repeats) in enumerate([(128, 3), (256, 6), (512, 9), (1024, 3)], start=1):
-            features, repeats = _scale_width(features, self.width), _scale_repeats(repeats, self.depth)
+            features, repeats = scale_width(features, self.width), scale_repeats(repeats, self.depth)
             x = ConvBlock(features, 3, self.style, stride=2, name=f"down{stage}")(x, train=train)
             x = C3(features, repeats, self.style, name=f"stage{stage}")(x, train=train)
             stages.append(x)
@@ -65,19 +65,3 @@ class PathAggregation(nn.Module):
         n4 = fuse(ConvBlock(width3, 3, self.style, stride=2, name="down3")(n3, train=train), p4, width4, "bottom_up4")
         n5 = fuse(ConvBlock(width4, 3, self.style, stride=2, name="down4")(n4, train=train), p5, width5, "bottom_up5")
         return [n3, n4, n5]
-
-
-def decode_boxes(
-    raw: Float[Array, "... 4"], cells: Float[Array, "... 2"], anchors: Float[Array, "... 2"]
-) -> Float[Array, "... 4"]:
-    """A centre reaches half a cell beyond its own, and a side four times its anchor's."""
-    doubled = 2 * jax.nn.sigmoid(raw)
-    return from_centre(doubled[..., :2] - 0.5 + cells, doubled[..., 2:] ** 2 * anchors)
-
-
-def _scale_width(features: int, width: float) -> int:
-    return 8 * math.ceil(features * width / 8)
-
-
-def _scale_repeats(repeats: int, depth: float) -> int:
-    return max(round(repeats * depth), 1)

@@ -1,7 +1,7 @@
 """Box mathematics and non-maximum suppression. Boxes are (x1, y1, x2, y2)."""
 
 from yolo_jax.ops.boxes import Truths, area, centre, from_centre, size
-from yolo_jax.ops.iou import ciou, diou, giou, iou
+from yolo_jax.ops.iou import ciou, diou, giou, iou, size_iou
 from yolo_jax.ops.suppression import Detections, lazy_nms, nms
 
 __all__ = [
@@ -17,4 +17,5 @@ __all__ = [
     "lazy_nms",
     "nms",
     "size",
+    "size_iou",
 ]

@@ -21,6 +21,13 @@ def iou(a: Boxes, b: Boxes) -> PerPair:
     return intersection / union
 
 
+def size_iou(a: Float[Array, "*#pairs 2"], b: Float[Array, "*#pairs 2"]) -> PerPair:
+    """The IoU of boxes of these (width, height) with one centre. NumPy arrays stay NumPy arrays."""
+    smaller = a.__array_namespace__().minimum(a, b)
+    intersection = smaller[..., 0] * smaller[..., 1]
+    return intersection / (a[..., 0] * a[..., 1] + b[..., 0] * b[..., 1] - intersection + EPSILON)
+
+
 def giou(a: Boxes, b: Boxes) -> PerPair:
     """IoU less the empty share of the enclosing box (Rezatofighi et al., 2019)."""
     intersection, union = _intersection_and_union(a, b)

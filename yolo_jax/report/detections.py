@@ -10,13 +10,15 @@ from typing import Any
 from etils import epath
 from tqdm import tqdm
 
-from yolo_jax.inference import Found, Unreadable
+from yolo_jax.inference import Classified, Found, Unreadable
 from yolo_jax.inference.inputs import read_pixels
 
 logger = logging.getLogger(__name__)
 
 
-def report_detections(results: Iterator[Found | Unreadable], out: str | None, *, draw: bool) -> tuple[int, int]:
+def report_detections(
+    results: Iterator[Found | Classified | Unreadable], out: str | None, *, draw: bool
+) -> tuple[int, int]:
     """Write `out`/detections.jsonl, or print a line an image. Gives the counts of all images and of unreadable ones."""
     folder, images, unreadable = epath.Path(out or "."), 0, 0
     if out:
@@ -31,21 +33,26 @@ def report_detections(results: Iterator[Found | Unreadable], out: str | None, *,
             elif draw:
                 _draw(result, folder / "pictures" / f"{images:06d}-{epath.Path(str(result.image)).stem}.jpg")
             elif not file:
-                counts = ", ".join(f"{count} {name}" for name, count in collections.Counter(result.names).items())
-                print(f"{result.image}: {counts or 'nothing found'}")
+                print(f"{result.image}: {_summarise(result)}")
     if out:
         logger.info("%d images: %s", images, folder / "detections.jsonl")
     return images, unreadable
 
 
-def as_record(result: Found | Unreadable) -> dict[str, Any]:
+def as_record(result: Found | Classified | Unreadable) -> dict[str, Any]:
     if isinstance(result, Unreadable):
         return vars(result)
-    boxes, scores = result.boxes.astype(float).round(3), result.scores.astype(float).round(6)
-    return vars(result) | {"boxes": boxes.tolist(), "scores": scores.tolist(), "labels": result.labels.tolist()}
+    record = vars(result) | {"scores": result.scores.astype(float).round(6).tolist(), "labels": result.labels.tolist()}
+    return record | ({"boxes": result.boxes.astype(float).round(3).tolist()} if isinstance(result, Found) else {})
 
 
-def _draw(found: Found, path: epath.Path) -> None:
-    from yolo_jax.report.pictures import draw_found, save_picture  # slow to import, and rarely needed
+def _summarise(result: Found | Classified) -> str:
+    if isinstance(result, Classified):
+        return ", ".join(f"{name} {score:.2f}" for name, score in zip(result.names, result.scores, strict=True))
+    return ", ".join(f"{count} {name}" for name, count in collections.Counter(result.names).items()) or "nothing found"
 
-    save_picture(path, draw_found(read_pixels(str(found.image)), found))
+
+def _draw(result: Found | Classified, path: epath.Path) -> None:
+    from yolo_jax.report.pictures import draw_result, save_picture  # slow to import, and rarely needed
+
+    save_picture(path, draw_result(read_pixels(str(result.image)), result))

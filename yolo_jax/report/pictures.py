@@ -13,22 +13,28 @@ from jaxtyping import Float
 from PIL import Image, ImageDraw, ImageFont
 
 from yolo_jax.data.fitting import Pixels, fitted_size
-from yolo_jax.inference import Found
+from yolo_jax.inference import Classified, Found
 from yolo_jax.ops import Truths
 
 MOST_PICTURES = 16  # on one sheet
 SMALLEST_SIDE = 320  # a smaller training sample is enlarged, so that its labels can be read
 
 
-def draw_found(image: Pixels, found: Found, *, long_side: int | None = None) -> Image.Image:
-    rows = zip(found.boxes, found.labels, found.names, found.scores, strict=True)
+def draw_result(image: Pixels, result: Found | Classified, *, long_side: int | None = None) -> Image.Image:
+    """A classifier's best class is drawn as a box round the whole image."""
+    boxes = result.boxes if isinstance(result, Found) else [_whole(image)]
+    rows = zip(boxes, result.labels, result.names, result.scores, strict=False)
     marks = [(box, label, f"{name} {score:.2f}") for box, label, name, score in rows]
     return _draw(image, reversed(marks), long_side or max(image.shape))
 
 
 def draw_truths(image: Float[np.ndarray, "size size 3"], truths: Truths, classes: Sequence[str]) -> Image.Image:
     marks = [(box, label, classes[label]) for box, label, valid in zip(*map(np.asarray, truths), strict=True) if valid]
-    return _draw((image * 255).round().astype(np.uint8), marks, max(len(image), SMALLEST_SIDE))
+    return _draw_sample(image, marks)
+
+
+def draw_class(image: Float[np.ndarray, "size size 3"], label: int, classes: Sequence[str]) -> Image.Image:
+    return _draw_sample(image, [(_whole(image), label, classes[label])])
 
 
 def save_sheet(path: epath.Path, pictures: Sequence[Image.Image]) -> None:
@@ -44,6 +50,14 @@ def save_picture(path: epath.Path, picture: Image.Image) -> None:
     encoded = io.BytesIO()
     picture.save(encoded, "JPEG", quality=90)
     path.write_bytes(encoded.getvalue())
+
+
+def _whole(image: np.ndarray) -> Float[np.ndarray, "4"]:
+    return np.array([0, 0, image.shape[1], image.shape[0]], float)
+
+
+def _draw_sample(image: Float[np.ndarray, "size size 3"], marks: Iterable[tuple[np.ndarray, int, str]]) -> Image.Image:
+    return _draw((image * 255).round().astype(np.uint8), marks, max(len(image), SMALLEST_SIDE))
 
 
 def _draw(image: Pixels, marks: Iterable[tuple[np.ndarray, int, str]], long_side: int) -> Image.Image:

@@ -1,11 +1,13 @@
-"""A run's curves."""
+"""Plots: a run's curves, and a dataset's dimension clusters."""
 
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from etils import epath
+from jaxtyping import Float
 from matplotlib.figure import Figure
 
 from yolo_jax.recipes import flatten
@@ -25,6 +27,31 @@ def save_curves(path: epath.Path, lines: Sequence[dict[str, Any]]) -> None:
         axes.plot(*zip(*((line["step"], line[name]) for line in lines if name in line), strict=True), marker=".")
         axes.set_title(name, parse_math=False)
         axes.grid(alpha=0.3)
+    _save(path, figure)
+
+
+def save_clusters(
+    path: epath.Path,
+    sizes: Float[np.ndarray, "boxes 2"],
+    anchors: Float[np.ndarray, "k 2"],
+    current: Float[np.ndarray, "_ 2"],
+    mean_ious: Mapping[int, float],
+) -> None:
+    """Mean IoU against the number of anchors, and the anchors over the boxes."""
+    figure = Figure(figsize=(11, 4.8), layout="tight")
+    curve = figure.add_subplot(1, 2, 1, xlabel="anchors, k", ylabel="mean IoU with the best anchor")
+    curve.plot(list(mean_ious), list(mean_ious.values()), marker=".")
+    curve.plot(len(anchors), mean_ious[len(anchors)], "o", color="crimson")
+    curve.grid(alpha=0.3)
+    plane = figure.add_subplot(1, 2, 2, xlabel="width, px", ylabel="height, px", xscale="log", yscale="log")
+    plane.scatter(*sizes.T, s=4, alpha=0.3, linewidths=0, label="boxes")
+    plane.scatter(*current.T, marker="x", color="black", label="the model's anchors")
+    plane.scatter(*anchors.T, color="crimson", label="clusters")
+    plane.legend(loc="upper left")
+    _save(path, figure)
+
+
+def _save(path: epath.Path, figure: Figure) -> None:
     picture = io.BytesIO()
     figure.savefig(picture, format="png")
     path.write_bytes(picture.getvalue())

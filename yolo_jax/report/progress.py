@@ -8,6 +8,8 @@ from tqdm import tqdm
 
 logger = logging.getLogger(__name__)
 
+HEADLINES = {"ap": "AP", "ap50": "AP50", "top1": "top-1", "top5": "top-5"}
+
 
 class Progress:
     """A bar on a terminal. Anywhere else, a line of the log every so often."""
@@ -49,15 +51,21 @@ class Progress:
 def describe_epoch(line: dict[str, Any], epochs: int) -> str:
     parts = [f"epoch {line['epoch']:>{len(str(epochs))}}/{epochs}"]
     parts += [f"{name} {value:.4f}" for name, value in line.get("loss", {}).items()]
-    parts += [f"{name.upper()} {line[name]:.3f}" for name in ("ap", "ap50") if name in line]
+    parts += describe_scores(line)
     parts += [f"{line['skipped']} updates skipped: not finite"] * bool(line["skipped"])
     return "  ".join([*parts, f"{line['images_per_second']} images/s"])
 
 
+def describe_scores(metrics: dict[str, Any]) -> list[str]:
+    return [f"{title} {metrics[name]:.3f}" for name, title in HEADLINES.items() if name in metrics]
+
+
 def describe_metrics(metrics: dict[str, Any]) -> str:
-    """A table: each class that has boxes, and then all of them."""
-    classes = [row for row in metrics["classes"] if row["boxes"]]
-    rows = [*classes, {**metrics, "name": "all", "boxes": sum(row["boxes"] for row in classes)}]
+    """A table: each class that has boxes or images, and then all of them."""
+    counted, scores = "boxes" if "ap" in metrics else "images", [name for name in HEADLINES if name in metrics]
+    classes = [row for row in metrics["classes"] if row[counted]]
+    rows = [*classes, {**metrics, "name": "all", counted: sum(row[counted] for row in classes)}]
     width = max(len("class"), *(len(row["name"]) for row in rows))
-    lines = [f"{row['name']:<{width}}  {row['boxes']:>7}  {row['ap']:.4f}  {row['ap50']:.4f}" for row in rows]
-    return "\n".join([f"{'class':<{width}}  {'boxes':>7}  {'AP':>6}  {'AP50':>6}", *lines])
+    table = [("class", counted, *(HEADLINES[name] for name in scores))]
+    table += [(row["name"], row[counted], *(f"{row[name]:.4f}" for name in scores)) for row in rows]
+    return "\n".join(f"{name:<{width}}  {count:>7}  {first:>6}  {second:>6}" for name, count, first, second in table)

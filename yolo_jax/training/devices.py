@@ -30,7 +30,7 @@ def choose_devices(batch_size: int, devices: Sequence[Any]) -> Sequence[Any]:
 def parallel_step(
     objective: Objective, optimiser: Optimiser, devices: Sequence[Any]
 ) -> Callable[[TrainState, Batch, jax.Array], tuple[TrainState, Measurements]]:
-    """The state is donated, and has no device axis. The step compiles once for each label capacity."""
+    """The state is donated, and has no device axis. The step compiles once for each input size and label capacity."""
     step = functools.partial(train_step, objective=objective, optimiser=optimiser, axis_name=AXIS)
     return jax.pmap(step, AXIS, in_axes=(None, 0, None), out_axes=None, donate_argnums=0, devices=devices)
 

@@ -1,5 +1,6 @@
 """The weight update and the weights' moving average. Every schedule is a traced function of the step."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,12 @@ Scalar = Float[Array, ""]
 
 # YOLOv5's warm-up for SGD: biases start at ten times the peak rate, and momentum starts low.
 WARMUP_BIAS_RATE, WARMUP_MOMENTUM = 10.0, 0.8
+DARKNET_POWER = 4  # of its burn-in, and of its polynomial decay
+CURVES: dict[str, Callable[[Any], Any]] = {
+    "linear": lambda progress: 1 - progress,
+    "cosine": lambda progress: (1 + jnp.cos(jnp.pi * progress)) / 2,
+    "poly": lambda progress: (1 - progress) ** DARKNET_POWER,
+}
 ADAM_BETA2 = 0.99
 # Adam's ε, as a share of the gradient's root mean square. With the usual 1e-8, a weight whose gradient is only rounding
 # error takes a full step, and the number of devices shows in the weights at once.
@@ -46,10 +53,14 @@ class Optimiser:
 
     def rate(self, step: Step, start: float = 0.0) -> Scalar:
         """From `start` times the peak, through the warm-up, onto a curve that falls over the whole run."""
-        progress = step / self.steps
-        remaining = 1 - progress if self.settings.schedule == "linear" else (1 + jnp.cos(jnp.pi * progress)) / 2
-        share = self.settings.final_rate + (1 - self.settings.final_rate) * remaining
-        return float(self.settings.rate) * self._warm_up(step, start, share)
+        settings, progress = self.settings, step / self.steps
+        if settings.schedule == "steps":
+            share = 0.1 ** sum((progress >= drop for drop in settings.drops), jnp.zeros(()))
+        else:
+            share = settings.final_rate + (1 - settings.final_rate) * CURVES[settings.schedule](progress)
+        if settings.kind == "darknet":
+            return float(settings.rate) * share * self._warm_up(step, 0.0, 1.0) ** DARKNET_POWER
+        return float(settings.rate) * self._warm_up(step, start, share)
 
     def average(self, step: Step, average: Any, variables: Any) -> Any:
         """The moving average after this step. Its decay starts at 0, so the first weights are soon forgotten."""
@@ -69,6 +80,8 @@ class Optimiser:
         if settings.kind == "sgd":
             momentum = self._warm_up(step, min(WARMUP_MOMENTUM, settings.momentum), settings.momentum)
             return optax.chain(clip, decay, optax.trace(momentum, nesterov=True))
+        if settings.kind == "darknet":
+            return optax.chain(clip, decay, optax.trace(settings.momentum))
         typical = jnp.minimum(optax.tree.norm(gradients), float(settings.clip)) / optax.tree.size(gradients) ** 0.5
         epsilon = ADAM_EPSILON_SHARE * typical + 1e-12
         return optax.chain(clip, optax.scale_by_adam(settings.momentum, ADAM_BETA2, epsilon), decay)

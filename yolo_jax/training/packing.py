@@ -12,6 +12,8 @@ import numpy as np
 from flax import struct, traverse_util
 from jaxtyping import Array, Shaped
 
+from yolo_jax.models import is_head
+
 Member = tuple[tuple[str, ...], tuple[int, ...]]  # an array's path in the tree, and its shape
 
 
@@ -45,7 +47,7 @@ def _group(path: tuple[str, ...], array: Array) -> str:
     if path[0] != "params":
         return array.dtype.name
     if array.ndim > 1:
-        return "head_kernels" if path[1] == "head" else "kernels"
+        return "head_kernels" if is_head("/".join(path)) else "kernels"
     return "biases" if path[-1].startswith("bias") else "scales"
 
 

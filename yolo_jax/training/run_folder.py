@@ -14,7 +14,7 @@ from yolo_jax.weights.loading import BEST_MODEL
 from yolo_jax.weights.saved import replace_file
 
 # Data and weights are known by their contents, so a run still resumes after they have moved.
-PLACES = ("data", "data_dir", "weights", "out")
+PLACES = ("data", "data_dir", "weights", "cfg", "names", "out")
 
 
 class RunFolder:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from yolo_jax.config import Config
+from yolo_jax.config import Config, Loss
 
 MIN_WARMUP_STEPS = 100
 WARMUP_SHARE = 0.1  # of the run, at most
@@ -13,22 +13,31 @@ EMA_SHARE = 0.05
 NOMINAL = {
     "adamw": {"rate": 0.004, "decay": 0.02, "clip": 10.0},
     "sgd": {"rate": 0.01 * 64, "decay": 5e-4 / 64, "clip": 10 / 64},
+    "darknet": {"rate": 1e-3, "decay": 5e-4, "clip": 1e9},  # Darknet doesn't clip
 }
 # At its full rate, Adam wipes out trained features within a few updates. New classes need them to move more.
 BODY_RATE_FOR_KNOWN_CLASSES, BODY_RATE_FOR_NEW_CLASSES = 0.05, 0.3
+PRIOR_IMAGES = 12_800
 NORM_SHARE = 0.1
 NORM_MEMORY = 1 / 0.03  # mini-batches: YOLOv5's momentum of 0.97
 
 
-def resolve_auto(config: Config, steps_per_epoch: int, num_classes: int = 80, new_share: float | None = None) -> Config:
+def resolve_auto(
+    config: Config,
+    steps_per_epoch: int,
+    num_classes: int = 80,
+    new_share: float | None = None,
+    own_loss: str = "yolov5",
+) -> Config:
     """Fill in the `auto` settings that depend on the run. Values that are given stay as they are.
 
-    `new_share` is the share of the classes that the loaded weights don't know, or None if none are loaded.
+    `new_share` is the share of the classes that the loaded weights don't know, or None if the body has convs to learn
+    from scratch. `own_loss` is the model's.
     """
     optimiser, nominal = config.optimiser, _fill(config.optimiser.nominal, **NOMINAL[config.optimiser.kind])
     steps, ratio = config.epochs * steps_per_epoch, config.batch_size * config.accumulate / nominal.batch
     # Either way, rate × decay grows with the batch, so the weights forget as much per image.
-    rate_factor, decay_factor = (ratio, 1.0) if optimiser.kind == "sgd" else (math.sqrt(ratio), math.sqrt(ratio))
+    rate_factor, decay_factor = (math.sqrt(ratio), math.sqrt(ratio)) if optimiser.kind == "adamw" else (ratio, 1.0)
     warmup = max(nominal.warmup_epochs * steps_per_epoch, MIN_WARMUP_STEPS) if nominal.warmup_epochs else 0
     body_rate = 1.0
     if new_share is not None and optimiser.kind == "adamw":
@@ -43,9 +52,29 @@ def resolve_auto(config: Config, steps_per_epoch: int, num_classes: int = 80, ne
         ema_decay=_decay_over(min(nominal.ema_updates / ratio, EMA_SHARE * steps)),
     )
     norm = _fill(config.norm, momentum=_decay_over(min(NORM_MEMORY, NORM_SHARE * steps * config.accumulate)))
-    # The loss scales the class term by classes / 80, which leaves a few classes all but unlearned in a short run.
-    loss = _fill(config.loss, class_gain=0.5 * math.sqrt(max(80 / num_classes, 1)))
+    loss = _resolve_loss(_fill(config.loss, kind=own_loss), num_classes, steps * config.batch_size * config.accumulate)
     return dataclasses.replace(config, optimiser=optimiser, norm=norm, loss=loss)
+
+
+def _resolve_loss(loss: Loss, num_classes: int, run_images: int) -> Loss:
+    is_region = loss.kind in ("yolov2", "lightnet")
+    return _fill(
+        loss,
+        box="mse" if is_region else "ciou",
+        # YOLOv5 scales its class term by classes / 80, which leaves a few classes all but unlearned in a short run.
+        class_gain=0.5 * math.sqrt(max(80 / num_classes, 1)) if loss.kind == "yolov5" else 1.0,
+        ignore_iou=0.6 if is_region else 0.7,
+        prior_images=min(PRIOR_IMAGES, round(WARMUP_SHARE * run_images)) if loss.kind == "yolov2" else 0,
+    )
+
+
+def training_sizes(config: Config, stride: int) -> tuple[int, ...]:
+    """The input sizes to draw among."""
+    if not config.multi_scale:
+        return (config.image_size,)
+    unit = math.lcm(32, stride)
+    least, most = sorted(max(round(config.image_size * share / unit), 1) for share in config.size_range)
+    return tuple(unit * count for count in range(least, most + 1))
 
 
 def describe_scaling(config: Config, steps: int) -> str:
@@ -59,7 +88,7 @@ def describe_scaling(config: Config, steps: int) -> str:
     )
 
 
-def _fill(settings: Any, **values: float) -> Any:
+def _fill(settings: Any, **values: Any) -> Any:
     return dataclasses.replace(
         settings, **{name: value for name, value in values.items() if getattr(settings, name) == "auto"}
     )

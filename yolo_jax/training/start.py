@@ -1,4 +1,4 @@
-"""A new run's model and first variables: made anew, or taken from weights as far as they fit."""
+"""A new run's first variables: made anew, or taken from weights as far as they fit."""
 
 import dataclasses
 import logging
@@ -9,68 +9,103 @@ import jax
 import numpy as np
 from flax import traverse_util
 
-from yolo_jax.config import Config
-from yolo_jax.data.classes import find_classes
-from yolo_jax.models import ModelSpec, initialise
+from yolo_jax.data.classes import known_classes
+from yolo_jax.models import ModelSpec, initialise, is_head
 from yolo_jax.weights import Weights
-from yolo_jax.weights.loading import check_fit, shapes_of, variable_shapes
+from yolo_jax.weights.darknet_order import convs_in_file_order
+from yolo_jax.weights.shapes import check_fit, variable_shapes
 
 logger = logging.getLogger(__name__)
 
-HEAD = "params/head/"
+Arrays = dict[str, np.ndarray]
 
 
-def model_spec(config: Config, classes: tuple[str, ...], weights: Weights | None, builder: str | None) -> ModelSpec:
-    """The recipe decides the architecture. Anchors that it leaves open are those that the weights were trained with."""
-    spec = ModelSpec(config.model, classes, config.image_size, epsilon=config.norm.epsilon, builder=builder)
-    anchors = weights.spec.anchors if weights and config.model.anchors == "auto" else spec.anchors
-    return dataclasses.replace(spec, architecture=dataclasses.replace(config.model, anchors=anchors))
-
-
-def check_weights(model: nn.Module, weights: Weights, source: str) -> None:
-    """Everything but the head must fit."""
-    found, needed = (
-        {name: shape for name, shape in shapes.items() if not name.startswith(HEAD)}
-        for shapes in (shapes_of(weights.variables), variable_shapes(model))
-    )
-    theirs = weights.spec.architecture
-    check_fit(
-        found,
-        needed,
-        source,
-        f"Choose the recipe of its size, or --model.depth {theirs.depth} --model.width {theirs.width}.",
-    )
+def check_weights(model: nn.Module, spec: ModelSpec, weights: Weights, source: str) -> None:
+    """Everything but the head must fit, unless one of the two is only the start of the other."""
+    found = {name: array.shape for name, array in _in_our_names(weights, spec).items() if not is_head(name)}
+    needed = {name: shape for name, shape in variable_shapes(model).items() if not is_head(name)}
+    theirs, shared = weights.spec, [name for name in needed if name in found]
+    if shared and _is_partial(weights, spec):
+        needed = {name: needed[name] for name in shared}
+    elif (theirs.task, spec.task) == ("detection", "classification"):
+        found = {name: found[name] for name in shared}
+    recipe = "--model.family {family} --model.depth {depth} --model.width {width}"
+    remedy = "its own --cfg" if theirs.cfg else recipe.format(**dataclasses.asdict(theirs.architecture))
+    check_fit(found, needed, source, f"Choose the recipe of its model, or {remedy}.")
 
 
 def first_variables(model: nn.Module, spec: ModelSpec, weights: Weights | None, seed: int) -> dict[str, Any]:
-    def made_anew(prefix: str) -> dict[str, np.ndarray]:
-        def make(key: jax.Array) -> dict[str, jax.Array]:
-            arrays = traverse_util.flatten_dict(initialise(model, key), sep="/")
-            return {name: array for name, array in arrays.items() if name.startswith(prefix)}
+    shapes, loaded = variable_shapes(model), _in_our_names(weights, spec) if weights else {}
+    body = {name: loaded[name] for name in shapes if name in loaded and not is_head(name)}
 
-        return jax.device_get(jax.jit(make)(jax.random.key(seed)))
+    def make_the_rest(key: jax.Array) -> dict[str, jax.Array]:
+        arrays = traverse_util.flatten_dict(initialise(model, key), sep="/")
+        return {name: array for name, array in arrays.items() if name not in body}
 
-    if weights is None:
-        return traverse_util.unflatten_dict(made_anew(""), sep="/")
-    loaded, head = traverse_util.flatten_dict(weights.variables, sep="/"), made_anew(HEAD)
-    rows = find_classes(spec.classes, weights.spec.classes)
-    if [len(level) for level in spec.anchors] == [len(level) for level in weights.spec.anchors]:
-        head = {name: _keep_rows(new, loaded[name], rows, len(weights.spec.classes)) for name, new in head.items()}
-        logger.info(
-            "Loaded the backbone, the neck, and the head for boxes, objectness and %d of %d classes. Made anew: %s.",
-            np.sum(rows >= 0),
-            len(rows),
-            ", ".join(name for name, row in zip(spec.classes, rows, strict=True) if row < 0) or "nothing",
-        )
-    else:
-        logger.info("Loaded the backbone and the neck. The head is made anew, for another number of anchors.")
-    body = {name: array for name, array in loaded.items() if not name.startswith(HEAD)}
-    return traverse_util.unflatten_dict(body | head, sep="/")
+    new = jax.device_get(jax.jit(make_the_rest)(jax.random.key(seed)))
+    if weights:
+        kept = _head_rows(new, loaded, spec, weights.spec)
+        logger.info(_describe_loading(body, new, bool(kept), spec, weights.spec))
+        new |= kept
+    return traverse_util.unflatten_dict(body | new, sep="/")
 
 
-def _keep_rows(new: np.ndarray, old: np.ndarray, rows: np.ndarray, old_classes: int) -> np.ndarray:
-    """A head's last axis is anchors × (x, y, w, h, objectness, classes). `rows` finds each class among the old."""
-    sources = np.concatenate([np.arange(5), 5 + rows])
-    kept = np.concatenate([np.ones(5, bool), rows >= 0])
-    old_rows = old.reshape(*old.shape[:-1], -1, 5 + old_classes)[..., sources]
-    return np.where(kept, old_rows, new.reshape(old_rows.shape)).reshape(new.shape)
+def _is_partial(weights: Weights, spec: ModelSpec) -> bool:
+    if weights.spec.task == "classification" and spec.task == "detection":
+        return True
+    is_darknet = weights.spec.architecture.family != "yolov5" and not weights.spec.builder
+    return is_darknet and len(jax.tree.leaves(weights.variables)) < sum(
+        len(conv.arrays) for conv in convs_in_file_order(weights.spec)
+    )
+
+
+def _in_our_names(weights: Weights, spec: ModelSpec) -> Arrays:
+    """A cfg has no names, so to or from one, convs are paired by their order."""
+    arrays = traverse_util.flatten_dict(weights.variables, sep="/")
+    if (weights.spec.cfg is None and spec.cfg is None) or weights.spec.builder or spec.builder:
+        return arrays
+    theirs, ours = (
+        sorted(convs_in_file_order(each), key=lambda conv: -1 if conv.level is None else conv.level)
+        for each in (weights.spec, spec)
+    )
+    names: dict[str, str] = {}
+    for of_head in (False, True):
+        lists = ([conv for conv in convs if (conv.level is not None) == of_head] for convs in (theirs, ours))
+        for old, new in zip(*lists, strict=False):
+            names |= zip(old.arrays, new.arrays, strict=True) if len(old.arrays) == len(new.arrays) else {}
+    return {names.get(name, f"{name} (unpaired)"): array for name, array in arrays.items()}
+
+
+def _head_rows(new: Arrays, loaded: Arrays, spec: ModelSpec, old: ModelSpec) -> Arrays:
+    """The head, with the old rows for boxes, objectness and known classes. Empty if the old head has another form."""
+    fixed, head = 5 if spec.task == "detection" else 0, [name for name in new if is_head(name)]
+
+    def form(array: np.ndarray, of: ModelSpec) -> tuple[float, ...]:
+        return *array.shape[:-1], array.shape[-1] / (fixed + len(of.classes))
+
+    if old.task != spec.task or any(
+        name not in loaded or form(loaded[name], old) != form(new[name], spec) for name in head
+    ):
+        return {}
+    # The last axis is anchors × (x, y, w, h, objectness, classes), or a classifier's classes.
+    rows = known_classes(spec.classes, old.classes)
+    sources, known = np.concatenate([np.arange(fixed), fixed + rows]), np.concatenate([np.ones(fixed, bool), rows >= 0])
+    kept = {}
+    for name in head:
+        old_rows = loaded[name].reshape(*new[name].shape[:-1], -1, fixed + len(old.classes))[..., sources]
+        kept[name] = np.where(known, old_rows, new[name].reshape(old_rows.shape)).reshape(new[name].shape)
+    return kept
+
+
+def _describe_loading(body: Arrays, new: Arrays, kept_head: bool, spec: ModelSpec, old: ModelSpec) -> str:
+    loaded, fresh = (sum(array.ndim > 1 and not is_head(name) for name, array in each.items()) for each in (body, new))
+    convs = f"Loaded {loaded} of the {loaded + fresh} convs before the head"
+    if not kept_head:
+        return f"{convs}. Made anew: {f'the other {fresh}, and ' if fresh else ''}the head."
+    unknown = [
+        name for name, row in zip(spec.classes, known_classes(spec.classes, old.classes), strict=True) if row < 0
+    ]
+    return (
+        f"{convs}, and the head for {'boxes, objectness and ' if spec.task == 'detection' else ''}"
+        f"{len(spec.classes) - len(unknown)} of {len(spec.classes)} classes. Made anew: {', '.join(unknown) or 'nothing'}."
+    )

@@ -15,6 +15,8 @@ from yolo_jax.training.task import Objective
 
 Variables = dict[str, Any]
 
+NOISE_STREAM = 2**31 - 1  # the model's own randomness; a sample's is its position
+
 
 class TrainState(NamedTuple):
     """Everything that a run needs to go on. Every leaf is the same on all devices."""
@@ -74,23 +76,26 @@ def accumulate_gradients(
 ) -> tuple[Packed, Packed, dict[str, Float[Array, ""]]]:
     """The mean gradient over all mini-batches and devices, the norms' new statistics, and the mean of each term."""
 
-    def loss(params: Packed, statistics: Variables, inputs: Array, targets: Any) -> tuple[Array, Any]:
+    def loss(params: Packed, statistics: Variables, inputs: Array, targets: Any, noise: Array) -> tuple[Array, Any]:
         outputs, updated = objective.model.apply(
-            params.unpack() | statistics, inputs, train=True, mutable=list(statistics)
+            params.unpack() | statistics, inputs, train=True, mutable=list(statistics), rngs={"dropout": noise}
         )
-        terms = reduce_terms(objective.loss(outputs, targets), axis_name)
+        terms = reduce_terms(objective.loss(outputs, targets, progress), axis_name)
         return optax.tree.sum(terms), (Packed.of(updated), terms)
 
-    def add_mini_batch(carry: tuple[Packed, Packed], mini_batch: tuple[Any, Array]) -> tuple[Any, Any]:
-        total, statistics = carry
-        inputs, targets = prepare_mini_batch(objective, key, batch.shared, *mini_batch, progress)
+    def add_mini_batch(carry: tuple[Packed, Packed], dealt: tuple[Any, Array, Array]) -> tuple[Any, Any]:
+        (total, statistics), (samples, positions, noise) = carry, dealt
+        inputs, targets = prepare_mini_batch(
+            objective, key, batch._replace(samples=samples, positions=positions), progress
+        )
         gradients, (statistics, terms) = jax.grad(loss, has_aux=True)(
-            state.params, statistics.unpack(), inputs, targets
+            state.params, statistics.unpack(), inputs, targets, noise
         )
         return (optax.tree.add(total, gradients), statistics), terms
 
     start = optax.tree.zeros_like(state.params), state.statistics
-    (total, statistics), terms = jax.lax.scan(add_mini_batch, start, (batch.samples, batch.positions))
+    noises = jax.random.split(jax.random.fold_in(key, NOISE_STREAM), len(batch.positions))
+    (total, statistics), terms = jax.lax.scan(add_mini_batch, start, (batch.samples, batch.positions, noises))
     gradients = optax.tree.scale(1 / len(batch.positions), total)
     if axis_name is not None:
         # A user's own norm may not pool over devices, and a checkpoint holds only one copy.
@@ -99,14 +104,11 @@ def accumulate_gradients(
 
 
 def prepare_mini_batch(
-    objective: Objective,
-    key: Key[Array, ""],
-    shared: Any,
-    samples: Any,
-    positions: Int[Array, "samples"],
-    progress: Float[Array, ""],
+    objective: Objective, key: Key[Array, ""], mini_batch: Batch, progress: Float[Array, ""]
 ) -> tuple[Array, Any]:
     def prepare(sample: Any, position: Int[Array, ""]) -> tuple[Array, Any]:
-        return objective.prepare(jax.random.fold_in(key, position), shared, sample, progress)
+        return objective.prepare(
+            jax.random.fold_in(key, position), mini_batch.shared, sample, progress, int(mini_batch.size)
+        )
 
-    return jax.vmap(prepare)(samples, positions)
+    return jax.vmap(prepare)(mini_batch.samples, mini_batch.positions)

@@ -16,10 +16,12 @@ class Objective(Protocol):
     @property
     def model(self) -> nn.Module: ...
 
-    def prepare(self, key: Key[Array, ""], shared: Any, sample: Any, progress: Float[Array, ""]) -> tuple[Array, Any]:
+    def prepare(
+        self, key: Key[Array, ""], shared: Any, sample: Any, progress: Float[Array, ""], size: int
+    ) -> tuple[Array, Any]:
         """One sample's input and targets."""
 
-    def loss(self, outputs: Any, targets: Any) -> Mapping[str, Term]: ...
+    def loss(self, outputs: Any, targets: Any, progress: Float[Array, ""]) -> Mapping[str, Term]: ...
 
 
 class Task(Protocol):

@@ -1,34 +1,68 @@
-"""Open any kind of weights, and check them against the model that they describe."""
+"""Open any kind of weights."""
 
 import io
 import pickle
 import zipfile
 import zlib
-from typing import Any
 
-import flax.linen as nn
-import jax
 from etils import epath
-from flax import traverse_util
 
 from yolo_jax.errors import UserError
-from yolo_jax.models import initialise
+from yolo_jax.models import ModelSpec
+from yolo_jax.weights.darknet_files import beside, has_darknet_name, read_cfg, read_darknet_model
 from yolo_jax.weights.saved import DESCRIPTION, Weights, read_saved_model
 from yolo_jax.weights.yolov5_pt import read_yolov5_pt
 
 BEST_MODEL = "best.npz"  # in a run's folder
+KINDS = "Weights are a run's folder, a saved model, a .pt from YOLOv5 on PyTorch 1.6 or later, or Darknet's .weights."
 
 
-def read_weights(source: epath.PathLike) -> Weights:
-    """`source` is a run's folder, a saved model or a YOLOv5 .pt."""
+def read_weights(
+    source: epath.PathLike, cfg: epath.PathLike | None = None, names: epath.PathLike | None = None
+) -> Weights:
+    """A whole model. `cfg` and `names` describe Darknet's weights, and are by default the files of the same name."""
+    return _read(source, cfg, names, None, to_start_from=False)
+
+
+def read_first_weights(
+    source: epath.PathLike, cfg: epath.PathLike | None, names: epath.PathLike | None, assumed: ModelSpec | None
+) -> Weights:
+    """To train from, so a Darknet file may be partial. With no cfg, it is taken to be of the `assumed` model."""
+    return _read(source, cfg, names, assumed, to_start_from=True)
+
+
+def _read(
+    source: epath.PathLike,
+    cfg: epath.PathLike | None,
+    names: epath.PathLike | None,
+    assumed: ModelSpec | None,
+    *,
+    to_start_from: bool,
+) -> Weights:
     path = epath.Path(source).expanduser()
     if path.is_dir():
         path /= BEST_MODEL
     if not path.exists():
-        raise UserError(f"{path}: no such file. Weights are a run's folder, a saved model or a YOLOv5 .pt.")
+        raise UserError(f"{path}: no such file. {KINDS}")
     content = path.read_bytes()
-    if not content.startswith(b"PK"):
-        raise UserError(f"{path} is not a whole saved model, or a .pt from PyTorch 1.6 or later. Name one of those.")
+    if content.startswith(b"PK"):
+        if names or (cfg and not to_start_from):
+            raise UserError(
+                f"{path} carries its own layers and class names. Leave out --{'names' if names else 'cfg'}."
+            )
+        return _read_archive(content, path)
+    if not (cfg or has_darknet_name(path)):
+        raise UserError(f"{path} is not a whole saved model or .pt. {KINDS}")
+    cfg = cfg or beside(path, ".cfg")
+    if (spec := read_cfg(cfg) if cfg else assumed) is None:
+        raise UserError(
+            f"{path} has no cfg of its name beside it. Give --cfg FILE, or for a published model, a recipe such as "
+            "--cfg yolov4-tiny."
+        )
+    return read_darknet_model(content, path, spec, names, partial=to_start_from)
+
+
+def _read_archive(content: bytes, path: epath.Path) -> Weights:
     try:
         is_ours = f"{DESCRIPTION}.npy" in zipfile.ZipFile(io.BytesIO(content)).namelist()
         return (read_saved_model if is_ours else read_yolov5_pt)(content, path)
@@ -45,20 +79,3 @@ def read_weights(source: epath.PathLike) -> Weights:
         raise UserError(
             f"{path} is not a whole saved model or YOLOv5 .pt ({error}). If it was cut short, copy it again."
         ) from error
-
-
-def variable_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
-    return shapes_of(jax.eval_shape(lambda: initialise(model, jax.random.key(0))))
-
-
-def shapes_of(variables: dict[str, Any]) -> dict[str, tuple[int, ...]]:
-    return {name: array.shape for name, array in traverse_util.flatten_dict(variables, sep="/").items()}
-
-
-def check_fit(found: dict[str, tuple[int, ...]], needed: dict[str, tuple[int, ...]], source: str, remedy: str) -> None:
-    for name in {**needed, **found}:
-        if found.get(name) != needed.get(name):
-            raise UserError(
-                f"{source} doesn't fit the model: {name} is {found.get(name, 'absent')} in the file "
-                f"and {needed.get(name, 'absent')} in the model. {remedy}"
-            )

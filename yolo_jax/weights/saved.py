@@ -11,7 +11,7 @@ from flax import traverse_util
 
 from yolo_jax.config import Model
 from yolo_jax.errors import UserError
-from yolo_jax.models import ModelSpec
+from yolo_jax.models import ModelSpec, is_head
 from yolo_jax.recipes import validate
 
 FORMAT_VERSION = 1
@@ -21,6 +21,11 @@ DESCRIPTION = "yolo_jax"
 class Weights(NamedTuple):
     spec: ModelSpec
     variables: dict[str, Any]  # `params` and `batch_stats`, not folded
+
+    @property
+    def has_head(self) -> bool:
+        """A partial Darknet file may end before it."""
+        return any(map(is_head, traverse_util.flatten_dict(self.variables, sep="/")))
 
 
 def save_model(path: epath.PathLike, weights: Weights) -> None:

@@ -51,8 +51,8 @@ def open_folder(folder: epath.Path, files: Files) -> Dataset:
     """Splits come from lists such as train.txt, or else from the names of the images' folders."""
     texts = list(files.walk(folder, {".txt", ".names"}))
     name_files = [path for path in texts if path.suffix == ".names" or path.name == "classes.txt"]
-    classes = _read_names(name_files[0]) if name_files else []
-    if differing := next((path for path in name_files if _read_names(path) != classes), None):
+    classes = read_names(name_files[0]) if name_files else []
+    if differing := next((path for path in name_files if read_names(path) != classes), None):
         raise UserError(f"{name_files[0]} and {differing} name different classes. Make them agree, or remove one.")
     readers = {
         path.stem: partial(_read_entries, f"{folder} ({path.stem})", [path.name], [folder], classes, files)
@@ -109,7 +109,7 @@ def _classes(path: epath.Path, settings: Mapping[str, Any], roots: Sequence[epat
         names_file = files.locate(names, roots)
         if names_file is None:
             raise UserError(f"{path}: 'names' is {names!r}, which is no file. Give a list of names, or a file of them.")
-        names = _read_names(names_file)
+        names = read_names(names_file)
     elif isinstance(names, dict):
         if missing := [i for i in range(len(names)) if str(i) not in names]:
             raise UserError(f"{path}: 'names' has no class {missing[0]}. Number the names from 0, with no gaps.")
@@ -120,7 +120,7 @@ def _classes(path: epath.Path, settings: Mapping[str, Any], roots: Sequence[epat
     return names or [str(i) for i in range(int(count or 0))]
 
 
-def _read_names(path: epath.Path) -> list[str]:
+def read_names(path: epath.Path) -> list[str]:
     lines = read_lines(path)
     for expected, (number, _) in enumerate(lines, 1):
         if number != expected:

@@ -1,0 +1,113 @@
+"""Random Layouts: how YOLOv5, YOLOv4, YOLOv2 and Darknet's classifiers place their images."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from yolo_jax.augment.colour import draw_factors
+from yolo_jax.augment.layout import QUADRANTS, Layout, transform
+from yolo_jax.config import Augment
+
+Pair = Float[Array, "2"]
+Spans = Float[Array, "4 2"]  # for each tile, along x and y, in shares of the input
+
+DARKNET_CUT = 0.3  # the most that the cut lies from the middle, as a share of the input
+SMALLEST_CROP = 0.05
+
+
+def draw_layout(
+    key: Array, sizes: Int[Array, "4 2"], output_size: int, settings: Augment, mosaic_rate: Float[Array, ""] | float
+) -> Layout:
+    """For tiles of (width, height) `sizes`. Without Mosaic, the first tile is shown alone."""
+    draw = _draw_yolov5 if settings.kind == "yolov5" else _draw_darknet
+    return draw(key, sizes, output_size, settings, mosaic_rate)
+
+
+def draw_crop(key: Array, size: Int[Array, "2"], output_size: int, settings: Augment) -> Layout:
+    """A classifier's: the short side becomes 1 to `zoom` times the output's, and a square is taken from anywhere."""
+    key, aspect_key = jax.random.split(key)
+    u = jax.random.uniform(key, (11,))
+    shape = size * jnp.array([draw_factors(aspect_key, (), settings.aspect), 1])
+    extent = shape / shape.min() * output_size * (1 + (settings.zoom - 1) * u[0])
+    target = output_size / 2 + (extent - output_size) * u[3:5]
+    camera = _draw_camera(u[5:], target, _flips(u[1:3], settings), output_size, settings)
+    return Layout(jnp.tile(extent / size, (4, 1)), jnp.zeros((4, 2)), extent, extent, *camera)
+
+
+def _draw_yolov5(
+    key: Array, sizes: Int[Array, "4 2"], output_size: int, settings: Augment, mosaic_rate: Float[Array, ""] | float
+) -> Layout:
+    """Whole images, each touching the cut with a corner, in a scene twice as wide as the output."""
+    u = jax.random.uniform(key, (11,))
+    is_mosaic, extent = u[0] < mosaic_rate, jnp.full(2, 2.0 * output_size)
+    scales = jnp.full((4, 2), output_size) / sizes.max(axis=1, keepdims=True)
+    cut = jnp.floor((0.5 + u[3:5]) * output_size)
+    touching_the_cut = cut - (1 - QUADRANTS) * sizes * scales
+    centred = jnp.floor((extent - sizes * scales) / 2)
+    camera = _draw_camera(u[5:], extent / 2, _flips(u[1:3], settings), output_size, settings)
+    offsets = jnp.where(is_mosaic, touching_the_cut, centred)
+    return Layout(scales, offsets, jnp.where(is_mosaic, cut, extent), extent, *camera)
+
+
+def _draw_darknet(
+    key: Array, sizes: Int[Array, "4 2"], output_size: int, settings: Augment, mosaic_rate: Float[Array, ""] | float
+) -> Layout:
+    """Each image is first placed in a whole input. Mosaic shows the corner of each that faces the cut, unshrunk."""
+    key, placing_key, flip_key = jax.random.split(key, 3)
+    u = jax.random.uniform(key, (9,))
+    is_mosaic, shares = u[0] < mosaic_rate, sizes / sizes.max(axis=1, keepdims=True)
+    if settings.kind == "yolov4":
+        starts, lengths = _jitter_edges(placing_key, shares, is_mosaic, settings)
+    else:
+        starts, lengths = _jitter_aspect(placing_key, shares, settings)
+
+    cut = jnp.round((0.5 + DARKNET_CUT * (2 * u[1:3] - 1)) * output_size) / output_size
+    # Each input slides past the cut by the padding on that side, but not so far that its other side comes into view.
+    before_the_cut = cut - 1 + jnp.clip(1 - starts - lengths, 0, 1 - cut)
+    starts += is_mosaic * jnp.where(QUADRANTS, cut - jnp.clip(starts, 0, cut), before_the_cut)
+
+    flipped, extent = _flips(jax.random.uniform(flip_key, (4, 2)), settings), jnp.full(2, float(output_size))
+    return Layout(
+        jnp.where(flipped, -lengths, lengths) * output_size / sizes,
+        (starts + flipped * lengths) * output_size,
+        jnp.where(is_mosaic, cut * output_size, extent),
+        extent,
+        *_draw_camera(u[3:], extent / 2, jnp.zeros(2, bool), output_size, settings),
+    )
+
+
+def _jitter_edges(key: Array, shares: Spans, is_mosaic: Bool[Array, ""], settings: Augment) -> tuple[Spans, Spans]:
+    """YOLOv4's: each edge moves in or out, and the crop fills the input. Gives where the images start, and their sides."""
+    edges_key, zoom_key, side_key = jax.random.split(key, 3)
+    outward, inward = (1 - settings.zoom) / 2, (1 - 1 / settings.zoom) / 2
+    moves = settings.jitter * jax.random.uniform(edges_key, (2, 4, 2), minval=-1)
+    moves += jax.random.uniform(zoom_key, (2, 4, 1), minval=outward, maxval=inward)
+    first, last = moves - (1 / shares - 1) / 2  # a letterbox's padding
+    # Half the time, Mosaic's images have all of it moved to their sides that face the cut.
+    one_sided = is_mosaic & jax.random.bernoulli(side_key, 0.5, (4, 1))
+    crops = jnp.maximum(1 - first - last, SMALLEST_CROP)
+    return -jnp.where(one_sided, (1 - crops) * QUADRANTS, first) / crops, 1 / crops
+
+
+def _jitter_aspect(key: Array, shares: Spans, settings: Augment) -> tuple[Spans, Spans]:
+    """YOLOv2's: each side is stretched, and the image is fitted into the input, anywhere."""
+    stretches, places = jax.random.uniform(key, (2, 4, 2))
+    sides = shares * (1 + settings.jitter * (2 * stretches - 1))
+    lengths = sides / sides.max(axis=1, keepdims=True)
+    return (1 - lengths) * places, lengths
+
+
+def _flips(u: Float[Array, "... 2"], settings: Augment) -> Bool[Array, "... 2"]:
+    return u < jnp.array([settings.flip, settings.flip_vertical])
+
+
+def _draw_camera(
+    u: Float[Array, "6"], target: Pair, flipped: Bool[Array, "2"], output_size: int, settings: Augment
+) -> tuple[Float[Array, "2 2"], Pair]:
+    """A camera and a shift that put the scene's point `target` near the output's middle."""
+    translate, shear, (zoom, angle) = jnp.split(2 * u - 1, 3)
+    zoom, angle = 1 + settings.scale * zoom, jnp.radians(settings.rotate * angle)
+    shear = jnp.tan(jnp.radians(settings.shear * shear))
+    rotation = jnp.array([[jnp.cos(angle), jnp.sin(angle)], [-jnp.sin(angle), jnp.cos(angle)]])
+    camera = jnp.where(flipped, -zoom, zoom)[:, None] * (rotation + shear[:, None] * rotation[::-1])
+    return camera, (0.5 + settings.translate * translate) * output_size - transform(camera, target)

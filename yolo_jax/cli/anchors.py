@@ -1,0 +1,64 @@
+"""Cluster a dataset's boxes into anchors."""
+
+import argparse
+import json
+
+from yolo_jax.cli.flags import add_data
+from yolo_jax.errors import UserError
+
+MOST_ANCHORS, LONGEST_CURVE = 64, 15
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_data(parser)
+    parser.add_argument("--split", help="(default: the images that a run trains on)")
+    parser.add_argument("--config", help="the recipe whose levels, size and resizing to use (default: yolov5n)")
+    parser.add_argument("--cfg", help="a Darknet cfg, in place of a recipe")
+    parser.add_argument("--image-size", help="(default: the model's)")
+    parser.add_argument("-k", "--count", type=int, help="how many anchors (default: as many as the model has)")
+    parser.add_argument(
+        "--out", metavar="DIR", default="anchors", help="for anchors.png and anchors.json (default: anchors)"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    import numpy as np
+    from etils import epath
+
+    from yolo_jax.data.box_sizes import box_sizes
+    from yolo_jax.data.sources import open_dataset
+    from yolo_jax.models import ModelSpec
+    from yolo_jax.ops.clustering import cluster_sizes, distinct_sizes, into_levels, measure_fit
+    from yolo_jax.recipes import load_config
+    from yolo_jax.report.plots import save_clusters
+    from yolo_jax.weights.darknet_files import read_cfg
+
+    config = load_config(
+        arguments.config or "yolov5n", {"image_size": arguments.image_size} if arguments.image_size else {}
+    )
+    spec = read_cfg(arguments.cfg) if arguments.cfg else ModelSpec.from_config(config, ())
+    if spec.task != "detection":
+        raise UserError(f"{arguments.cfg or arguments.config} is a classifier, which has no anchors. Name a detector.")
+    counts = [len(level) for level in spec.anchors]
+    if arguments.count is not None:
+        if not len(counts) <= arguments.count <= MOST_ANCHORS:
+            raise UserError(f"--count must be from {len(counts)}, the model's number of levels, to {MOST_ANCHORS}.")
+        counts = [len(level) for level in np.array_split(range(arguments.count), len(counts))]
+
+    dataset, k = open_dataset(arguments.data, arguments.data_dir), sum(counts)
+    split = dataset.for_evaluation(arguments.split) if arguments.split else dataset.for_training()[0]
+    shape = spec.input_shape(config.image_size if arguments.image_size else None)
+    sizes, current = box_sizes(split, shape, spec.resize), np.concatenate(spec.anchors)
+    clusters = {each: cluster_sizes(sizes, each) for each in sorted({*range(1, LONGEST_CURVE + 1), k})}
+    curve = {each: measure_fit(sizes, anchors).mean_iou for each, anchors in clusters.items()}
+    levels, fit = into_levels(clusters[k], counts), measure_fit(sizes, clusters[k])
+
+    out = epath.Path(arguments.out)
+    out.mkdir(parents=True, exist_ok=True)
+    save_clusters(out / "anchors.png", sizes, clusters[k], current, curve)
+    (out / "anchors.json").write_text(json.dumps({"anchors": levels, **fit._asdict(), "mean_iou_by_k": curve}) + "\n")
+    print(f"{split.origin}: {len(sizes)} boxes, in a {spec.resize} of {shape[0]} × {shape[1]} px")
+    if (distinct := len(distinct_sizes(sizes))) < k:
+        print(f"They have only {distinct} distinct sizes, so the other anchors are larger and smaller copies.")
+    print(f"The model's {len(current)} anchors: {measure_fit(sizes, current)}\nThese {k}: {fit}")
+    print(f"  --model.anchors '{json.dumps(levels)}'\nPlots: {out / 'anchors.png'}")

@@ -1,0 +1,48 @@
+"""The Classifier: files or arrays in, each image's likeliest classes out."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Float32, Int32
+
+from yolo_jax.data.fitting import Pixels, Placement, central_crop
+from yolo_jax.inference.predictor import Fitted, Images, Predictor, as_fractions
+
+TOP = 5
+
+
+@dataclass(frozen=True)
+class Classified:
+    """One image's five likeliest classes, best first."""
+
+    image: str | None  # the path, if it came from a file
+    width: int
+    height: int
+    scores: Float32[np.ndarray, "n"]
+    labels: Int32[np.ndarray, "n"]
+    names: list[str]
+
+
+class Classifier(Predictor[Classified]):
+    """It sees an image's central square. `apply` gives every class's probability."""
+
+    def _fit(self, image: Pixels) -> tuple[Pixels, Placement]:
+        return central_crop(image, self.input_shape)
+
+    def _run(self, variables: Any, images: Images) -> Float[Array, "batch classes"]:
+        return _classify(self.model, variables, images)
+
+    def _result(self, item: Fitted, outputs: Float32[np.ndarray, "classes"]) -> Classified:
+        labels = np.argsort(-outputs, kind="stable")[:TOP].astype(np.int32)
+        names = [self.classes[label] for label in labels.tolist()]
+        return Classified(item.name, *item.placement.original, outputs[labels], labels, names)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _classify(model: nn.Module, variables: Any, images: Images) -> Float[Array, "batch classes"]:
+    logits: Any = model.apply(variables, as_fractions(images), train=False)
+    return jax.nn.softmax(logits)

@@ -1,0 +1,36 @@
+"""`load`: from weights on disk to something that predicts."""
+
+from typing import Any
+
+from etils import epath
+
+from yolo_jax.config import Inference
+from yolo_jax.errors import UserError
+from yolo_jax.inference.classifier import Classifier
+from yolo_jax.inference.detector import Detector
+from yolo_jax.models import ModelBuilder, build_model
+from yolo_jax.recipes import validate
+from yolo_jax.weights import read_weights
+from yolo_jax.weights.shapes import check_fit, shapes_of, variable_shapes
+
+
+def load(
+    weights: epath.PathLike,
+    *,
+    cfg: epath.PathLike | None = None,
+    names: epath.PathLike | None = None,
+    model: ModelBuilder | None = None,
+    **settings: Any,
+) -> Any:
+    """A Detector, or a Classifier if that is what the weights are. `settings` are the fields of `Inference`.
+
+    `weights` is a run's folder, a saved model, a YOLOv5 .pt, or Darknet's .weights, which `cfg` and `names` describe.
+    """
+    checked, loaded = validate(Inference, settings, "settings"), read_weights(weights, cfg, names)
+    if loaded.spec.builder and model is None:
+        raise UserError(
+            f"{weights} was trained with your own model. Open it with load(…, model={loaded.spec.builder})."
+        )
+    needed = variable_shapes(build_model(loaded.spec, model))
+    check_fit(shapes_of(loaded.variables), needed, str(weights), "Use an unmodified model.")
+    return (Detector if loaded.spec.task == "detection" else Classifier)(loaded, checked, model)

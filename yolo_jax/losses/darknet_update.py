@@ -1,0 +1,65 @@
+"""Darknet's box update for CIoU. It is not the gradient of any loss, so it is given as a custom derivative."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from yolo_jax.ops import area, centre, ciou, from_centre, iou, size
+from yolo_jax.ops.iou import Boxes, PerPair
+
+PerPart = Float[Array, "*pairs 4"]  # x, y, w, h
+
+
+def ciou_with_darknet_update(
+    raw: PerPart,
+    predicted: Boxes,
+    target: Boxes,
+    anchors: Float[Array, "*pairs 2"],
+    grid: Float[Array, "2"],
+    gain: float,
+    max_delta: float,
+) -> PerPair:
+    """gain·(1 − CIoU), whose derivative with respect to `raw` is Darknet's. Boxes and anchors are in grid cells."""
+    predicted, image = jax.lax.stop_gradient(predicted), jnp.tile(grid, 2)
+    # Of the chain rule from a box to its raw outputs, Darknet keeps only eᵗ for the size.
+    chain = jnp.concatenate([jnp.ones_like(anchors), size(predicted) / anchors], axis=-1)
+    ascent = gain * chain * darknet_ciou_derivative(predicted / image, target / image)
+    ascent = jnp.clip(jnp.nan_to_num(ascent, posinf=0, neginf=0), -max_delta, max_delta)
+    return _with_derivative(raw, gain * (1 - ciou(predicted, target)), -ascent)
+
+
+def darknet_ciou_derivative(predicted: Boxes, target: Boxes) -> PerPart:
+    """What Darknet takes for ∂CIoU/∂(x, y, w, h). The comments mark its four departures from the true one."""
+    centres, sizes = centre(predicted), size(predicted)
+    # IoU is the same at any scale. In shares of an image, a small box's area is lost beside `iou`'s epsilon.
+    unit = jnp.tile(size(target), 2)
+    overlap_by_centre, overlap_by_size = jax.grad(
+        lambda *box: iou(from_centre(*box) / unit, target / unit).sum(), argnums=(0, 1)
+    )(centres, sizes)
+
+    offsets = centres - centre(target)
+    enclosing = jnp.maximum(predicted[..., 2:], target[..., 2:]) - jnp.minimum(predicted[..., :2], target[..., :2])
+    rho2, c2 = (jnp.sum(vector**2, axis=-1, keepdims=True) for vector in (offsets, enclosing))
+    out_before, out_after = 1.0 * (predicted[..., :2] < target[..., :2]), 1.0 * (predicted[..., 2:] > target[..., 2:])
+    c2_by_centre, c2_by_size = 2 * enclosing * (out_after - out_before), enclosing * (out_after + out_before)
+
+    sides = jnp.minimum(predicted[..., 2:], target[..., 2:]) - jnp.maximum(predicted[..., :2], target[..., :2])
+    intersection = sides.prod(axis=-1)  # 1: not clamped at zero
+    gap = jnp.arctan2(*jnp.unstack(size(target), axis=-1)) - jnp.arctan2(*jnp.unstack(sizes, axis=-1))
+    v = 4 / jnp.pi**2 * gap**2
+    alpha = v / (1 - intersection / (area(predicted) + area(target) - intersection) + v + 1e-6)
+    aspect_by_size = (
+        (alpha * 8 / jnp.pi**2 * gap)[..., None] * sizes[..., ::-1] * jnp.array([1, -1])
+    )  # 2: no 1/(w² + h²)
+
+    by_centre = overlap_by_centre - 2 * offsets / c2 - rho2 * c2_by_centre / c2**2  # 3: the last sign
+    by_size = 2 * overlap_by_size + rho2 * c2_by_size / c2**2 + aspect_by_size  # 4: doubled
+    return jnp.concatenate([by_centre, by_size], axis=-1)
+
+
+@jax.custom_jvp
+def _with_derivative(raw: PerPart, value: PerPair, derivative: PerPart) -> PerPair:
+    return value
+
+
+_with_derivative.defjvps(lambda tangent, _, raw, value, derivative: (tangent * derivative).sum(axis=-1), None, None)

@@ -1,0 +1,70 @@
+"""YOLOv2's region loss, in Darknet's form and in LightNet's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from yolo_jax.losses.assignment import Assigner, Matches, assign_best_anchor
+from yolo_jax.losses.box import BoxLoss, checked, relative_gain, squared_error_loss
+from yolo_jax.losses.classes import cross_entropy
+from yolo_jax.losses.terms import Term, per_image
+from yolo_jax.models import Level
+from yolo_jax.ops import Truths, area, centre, from_centre, iou, size
+
+PRIOR_WEIGHT = 0.01
+
+
+@dataclass(frozen=True)
+class Yolov2Loss:
+    """Box, objectness and class terms, each a sum over slots and a mean over images. The defaults are Darknet's."""
+
+    box_loss: BoxLoss = squared_error_loss
+    assigner: Assigner = assign_best_anchor
+    box_gain: float | None = None  # by default 1, or the box loss's own in proportion
+    objectness_gain: float = 1.0
+    class_gain: float = 1.0
+    label_smoothing: float = 0.0
+    object_weight: float = 5.0  # of a matched slot's objectness, where another's is 1
+    rescore: bool = True  # the objectness target is the box's IoU, and not 1
+    prior_until: float = 0.0  # share of the run in which unmatched slots are drawn to their anchors
+    favour_small: bool = True  # weigh a box by 2 − its share of the image
+    min_side: float = 0.0  # of a target box, in cells
+    scale: float = 1.0  # of the whole loss
+
+    def __call__(
+        self, levels: Sequence[Level], truths: Truths, progress: Float[Array, ""] | float = 1.0
+    ) -> dict[str, Term]:
+        matches = self.assigner(jax.lax.stop_gradient(levels), truths)
+        totals = [self._totals(*pair, progress) for pair in zip(levels, matches, strict=True)]
+        return per_image(jax.tree.map(lambda total: self.scale * total, totals), len(truths.boxes))
+
+    def _totals(self, level: Level, matches: Matches, progress: Float[Array, ""] | float) -> dict[str, Array]:
+        raw, predicted, target = matches.gather(level)
+        owned = matches.per_slot(matches.weights, level) > 0
+
+        widened = from_centre(centre(target), jnp.maximum(size(target), self.min_side)) if self.min_side else target
+        weights = matches.weights * (2 - area(target) / (level.grid[0] * level.grid[1]) if self.favour_small else 1)
+        box_gain = relative_gain(self.box_loss) if self.box_gain is None else self.box_gain
+
+        quality = iou(jax.lax.stop_gradient(predicted), target) if self.rescore else jnp.ones_like(weights)
+        errors = (jax.nn.sigmoid(level.slots[..., 4]) - matches.per_slot(quality, level)) ** 2 / 2
+        objectness = jnp.sum(errors * jnp.where(owned, self.object_weight, 1), where=matches.counted(level))
+
+        one_hot = jax.nn.one_hot(matches.labels, raw.shape[-1] - 5)
+        classes = cross_entropy(raw[..., 5:], one_hot, self.label_smoothing, softmax=level.softmax)
+        totals = {
+            "box": box_gain * jnp.sum(checked(self.box_loss, predicted, widened) * weights),
+            "objectness": self.objectness_gain * objectness,
+            "class": self.class_gain * jnp.sum(classes * matches.weights),
+        }
+        if self.prior_until:
+            drift = (jax.nn.sigmoid(level.slots[..., :2]) - 0.5) ** 2 + level.slots[..., 2:4] ** 2
+            totals["prior"] = (progress < self.prior_until) * PRIOR_WEIGHT * jnp.sum(drift / 2, where=~owned[..., None])
+        return totals
+
+
+# LightNet's form: `Yolov2Loss(**LIGHTNET)`.
+LIGHTNET = {"scale": 2.0, "prior_until": 0.0, "favour_small": False, "min_side": 1.0}

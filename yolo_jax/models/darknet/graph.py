@@ -1,0 +1,282 @@
+"""What a cfg's sections mean: layers with Darknet's defaults filled in, and shapes that are known to fit."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from yolo_jax.config import Resize, Task
+from yolo_jax.errors import UserError
+from yolo_jax.layers.block import ACTIVATIONS
+from yolo_jax.models.darknet.cfg import Section, read_sections
+from yolo_jax.models.decoding import AnchorDecoder
+
+MAX_SIDE = 8192
+GREEDY_NMS_EXPONENT = 0.6  # Darknet's "greedynms" is DIoU-NMS, and doesn't read beta_nms
+DARKNET_ACTIVATIONS = [name for name in ACTIVATIONS if name not in ("silu", "hardswish")]
+
+# For each supported section, the keys that change its output unless they have this value (None: unless absent).
+NEUTRAL: dict[str, dict[str, float | str | None]] = {
+    "convolutional": {
+        **dict.fromkeys(["antialiasing", "binary", "xnor", "bin_output", "flipped", "coordconv"], 0),
+        **dict.fromkeys(["sway", "rotate", "stretch", "stretch_sway", "dontload", "dontloadscales", "numload"], 0),
+        "dilation": 1,
+        "share_index": None,
+    },
+    "maxpool": {"maxpool_depth": 0, "antialiasing": 0, "maxpool_zero_nonmax": 0},
+    "avgpool": {},
+    "route": {},
+    "shortcut": {"weights_type": "none", "alpha": 1, "beta": 1},
+    "reorg": {"reverse": 0, "flatten": 0, "extra": 0},
+    "reorg3d": {"reverse": 0},
+    "upsample": {"scale": 1},
+    "dropout": {},
+    "softmax": {"groups": 1, "temperature": 1, "spatial": 0, "tree": None},
+    "cost": {},
+    "region": {"coords": 4, "background": 0, "classfix": 0, "tree": None},
+    "yolo": {"yolo_point": "center"},
+}
+OUTPUTS = ("yolo", "region", "softmax")
+STRIDE_KEYS = ("stride_x", "stride_y")
+
+
+class Shape(NamedTuple):
+    height: int
+    width: int
+    channels: int
+
+    def __str__(self) -> str:
+        return f"{self.width} × {self.height} × {self.channels}"
+
+
+@dataclass(frozen=True)
+class Layer:
+    kind: str
+    sources: tuple[int, ...]  # layers' numbers; −1 is the image
+    shape: Shape  # of its output, at the cfg's own input size
+    size: int = 1
+    stride: int = 1
+    padding: int = 0
+    groups: int = 1
+    group: int = 0  # the part of each source that a route takes
+    normalised: bool = False
+    activation: str = "linear"
+    rate: float = 0.0  # of dropout
+
+
+@dataclass(frozen=True)
+class Output:
+    """A [yolo] or a [region]."""
+
+    layer: int
+    stride: int
+    anchors: tuple[tuple[float, float], ...]  # in pixels
+    decoder: AnchorDecoder
+    softmax: bool
+
+
+@dataclass(frozen=True)
+class Graph:
+    image: Shape
+    resize: Resize
+    layers: tuple[Layer, ...]
+    outputs: tuple[Output, ...]  # finest first; a classifier has none
+    heads: tuple[int, ...]  # for each output, or for the [softmax], the last conv before it
+    num_classes: int
+    nms_exponent: float | None = None
+
+    @property
+    def task(self) -> Task:
+        return "detection" if self.outputs else "classification"
+
+    @property
+    def input_shape(self) -> tuple[int, int]:
+        return self.image.width, self.image.height
+
+    @property
+    def stride(self) -> int:
+        """A detector's layers fit together at every multiple of this."""
+        strides = (self.image.width // layer.shape.width for layer in self.layers)
+        return math.lcm(*(stride for stride in strides if stride and self.image.width % stride == 0 and self.outputs))
+
+
+@functools.lru_cache(maxsize=16)
+def read_graph(text: str, origin: str = "the model's cfg") -> Graph:
+    net, *sections = read_sections(text, origin) or [None]
+    if net is None or net.kind != "net":
+        raise UserError(f"{origin} is not a Darknet cfg: it doesn't start with [net].")
+    image = Shape(*(net.integer(key, 0, least=1) for key in Shape._fields))
+    if image.channels not in (1, 3):
+        raise net.error("channels", "is not supported. Images have 3 channels, or 1 if they are grey.")
+    if max(image) > MAX_SIDE:
+        raise net.error("width" if image.width > MAX_SIDE else "height", f"is over the limit of {MAX_SIDE}.")
+    layers: list[Layer] = []
+    for section in sections:
+        _check_support(section)
+        layers.append(_read_layer(section, layers, image))
+        if min(layers[-1].shape) < 1:
+            raise section.error(None, "has nothing left of its input. Raise the width and height in [net].")
+
+    resize: Resize = "letterbox" if net.integer("letter_box", 0) else "stretch"
+    ends = [index for index, layer in enumerate(layers) if layer.kind in OUTPUTS]
+    if not ends:
+        raise UserError(f"{origin} has no [yolo], [region] or [softmax]. Use the cfg of a whole model.")
+    if softmax := next((index for index in ends if layers[index].kind == "softmax"), None):
+        if len(ends) > 1 or layers[softmax].shape[:2] != (1, 1):
+            raise sections[softmax].error(None, "must be the only output, and come after an [avgpool].")
+        heads = (_last_conv(sections, softmax),)
+        return Graph(image, resize, tuple(layers), (), heads, layers[softmax].shape.channels)
+
+    classes = sections[ends[0]].integer("classes", 20, least=1)
+    outputs = sorted(
+        (_read_output(sections[index], index, layers, image, classes) for index in ends), key=lambda each: each.stride
+    )
+    heads = tuple(_last_conv(sections, output.layer) for output in outputs)
+    return Graph(image, resize, tuple(layers), tuple(outputs), heads, classes, _nms_exponent(sections[ends[-1]]))
+
+
+def _check_support(section: Section) -> None:
+    if section.kind not in NEUTRAL:
+        supported = ", ".join(f"[{kind}]" for kind in NEUTRAL)
+        raise section.error(None, f"is not supported. After [net], a cfg may have {supported}.")
+    for key, neutral in NEUTRAL[section.kind].items():
+        value = section.number(key, neutral) if isinstance(neutral, int) else section.text(key, "")
+        if key in section.options and value != neutral:
+            raise section.error(key, "would change the model's output, and is not supported.")
+
+
+def _read_layer(section: Section, layers: list[Layer], image: Shape) -> Layer:
+    sources = _sources(section, layers)
+    shapes = [layers[index].shape if index >= 0 else image for index in sources]
+    (height, width, channels), layer = shapes[0], functools.partial(Layer, section.kind, sources)
+    match section.kind:
+        case "convolutional":
+            filters, size, groups = (section.integer(key, 1, least=1) for key in ("filters", "size", "groups"))
+            stride, padding = (
+                _stride(section),
+                size // 2 if section.integer("pad", 0) else section.integer("padding", 0),
+            )
+            if channels % groups or filters % groups:
+                raise section.error("groups", f"must divide its {channels} inputs and {filters} filters. Correct it.")
+            shape = _after_window(shapes[0], size, stride, 2 * padding)._replace(channels=filters)
+            normalised = bool(section.integer("batch_normalize", 0) or section.integer("cbn", 0))
+            activation = _activation(section, "logistic")
+            return layer(shape, size, stride, padding, groups, normalised=normalised, activation=activation)
+        case "maxpool":
+            stride, size = _stride(section), section.integer("size", section.integer("stride", 1), least=1)
+            padding = section.integer("padding", size - 1)
+            return layer(_after_window(shapes[0], size, stride, padding), size, stride, padding)
+        case "avgpool":
+            return layer(Shape(1, 1, channels))
+        case "route":
+            groups, group = section.integer("groups", 1, least=1), section.integer("group_id", 0)
+            if any(shape[:2] != (height, width) for shape in shapes):
+                raise _misfit(section, "layers", shapes)
+            if group >= groups or any(shape.channels % groups for shape in shapes):
+                raise section.error("groups", "must divide each layer's channels, and exceed group_id. Correct it.")
+            total = sum(shape.channels for shape in shapes)
+            return layer(Shape(height, width, total // groups), groups=groups, group=group)
+        case "shortcut":
+            if any(shape[:2] != (shape.width // width * height, shape.width // width * width) for shape in shapes):
+                raise _misfit(section, "from", shapes)
+            return layer(shapes[0], activation=_activation(section, "linear"))
+        case "reorg" | "reorg3d":
+            stride = section.integer("stride", 1, least=1)
+            if height % stride or width % stride or (section.kind == "reorg" and channels % stride**2):
+                raise section.error("stride", f"doesn't divide its input of {shapes[0]}. Change the size in [net].")
+            return layer(Shape(height // stride, width // stride, channels * stride**2), stride=stride)
+        case "upsample":
+            stride = section.integer("stride", 2, least=1)
+            return layer(Shape(height * stride, width * stride, channels), stride=stride)
+        case "dropout" if not section.integer("dropblock", 0):
+            rate = section.number("probability", 0.2)
+            if not 0 <= rate < 1:
+                raise section.error("probability", "must be from 0 to below 1. Correct it.")
+            return layer(shapes[0], rate=rate)
+    return layer(shapes[0])
+
+
+def _sources(section: Section, layers: list[Layer]) -> tuple[int, ...]:
+    key, own = {"route": "layers", "shortcut": "from"}.get(section.kind), len(layers)
+    named = [index + own if index < 0 else index for index in section.integers(key)] if key else []
+    if key and not (named and all(0 <= index < own for index in named)):
+        raise section.error(key, f"must name earlier layers, and this is layer {own}. Correct it.")
+    sources = tuple(named if section.kind == "route" else [own - 1, *named])
+    if section.kind != "cost" and any(index >= 0 and layers[index].kind in OUTPUTS for index in sources):
+        raise section.error(key, "takes its input from an output layer, which is not supported. Add or mend a [route].")
+    return sources
+
+
+def _read_output(section: Section, index: int, layers: list[Layer], image: Shape, classes: int) -> Output:
+    grid, is_region = layers[index].shape, section.kind == "region"
+    stride = image.width // grid.width
+    if (grid.height * stride, grid.width * stride) != image[:2]:
+        raise section.error(
+            None,
+            f"has {grid.width} × {grid.height} cells, which don't tile the input of {image.width} × {image.height}. "
+            "Make the width and height in [net] multiples of 32.",
+        )
+    if section.integer("classes", 20) != classes:
+        raise section.error("classes", f"differs from the first output's {classes}. Make them the same.")
+    if is_region and not section.integer("softmax", 0):
+        raise section.error("softmax", "must be 1: Darknet's two versions disagree on what the scores are otherwise.")
+
+    total = section.integer("num", 1, least=1)
+    mask = (not is_region and section.integers("mask")) or range(total)
+    if len(mask) * (5 + classes) != grid.channels:
+        raise section.error(
+            None,
+            f"needs {len(mask)} anchors × (5 + {classes} classes) = {len(mask) * (5 + classes)} channels, and gets "
+            f"{grid.channels}. Mend its classes, or the filters of the [convolutional] before it.",
+        )
+    sides = [side * (stride if is_region else 1) for side in section.numbers("anchors") or [0.5] * 2 * total]
+    pairs = list(zip(sides[::2], sides[1::2], strict=False))[:total]
+    if not all(0 <= number < len(pairs) and min(pairs[number]) > 0 for number in mask):
+        raise section.error("anchors", "must have a positive width and height for each of num and mask. Correct it.")
+
+    bounded = not is_region and bool(section.integer("new_coords", 0))
+    if bounded and (layers[index - 1].kind, layers[index - 1].activation) != ("convolutional", "logistic"):
+        raise section.error("new_coords", "needs activation=logistic in the [convolutional] just before it.")
+    decoder = AnchorDecoder(1.0 if is_region else section.number("scale_x_y", 1.0), bounded)
+    return Output(index, stride, tuple(pairs[number] for number in mask), decoder, is_region)
+
+
+def _last_conv(sections: list[Section], end: int) -> int:
+    for index in reversed(range(end)):
+        if sections[index].kind == "convolutional":
+            return index
+        if sections[index].kind not in ("avgpool", "dropout", "maxpool", "upsample"):
+            break
+    raise sections[end].error(None, "must take its channels from a [convolutional]. Put one before it.")
+
+
+def _nms_exponent(section: Section) -> float | None:
+    kind = section.text("nms_kind", "default") if section.kind == "yolo" else "default"
+    exponents = {"default": None, "greedynms": GREEDY_NMS_EXPONENT, "diounms": section.number("beta_nms", 0.6)}
+    if kind not in exponents:
+        raise section.error("nms_kind", f"is not supported. Use one of {', '.join(exponents)}.")
+    return exponents[kind]
+
+
+def _stride(section: Section) -> int:
+    along_x, along_y = (section.integer(key, section.integer("stride", 1, least=1), least=1) for key in STRIDE_KEYS)
+    if along_x != along_y:
+        key = next(key for key in STRIDE_KEYS if key in section.options)
+        raise section.error(key, "differs from the other axis's stride, which is not supported.")
+    return along_x
+
+
+def _activation(section: Section, default: str) -> str:
+    if (name := section.text("activation", default)) not in DARKNET_ACTIVATIONS:
+        raise section.error("activation", f"is not supported. Use one of {', '.join(DARKNET_ACTIVATIONS)}.")
+    return name
+
+
+def _after_window(shape: Shape, size: int, stride: int, padding: int) -> Shape:
+    height, width = ((side + padding - size) // stride + 1 for side in shape[:2])
+    return Shape(height, width, shape.channels)
+
+
+def _misfit(section: Section, key: str, shapes: list[Shape]) -> UserError:
+    listed = " and ".join(map(str, shapes))
+    return section.error(key, f"joins layers of {listed}. Correct it, or make the size in [net] a multiple of 32.")

@@ -1,0 +1,98 @@
+"""A cfg's layers as a Flax module, made of the same blocks as the other models."""
+
+import dataclasses
+import functools
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from yolo_jax.layers import ConvBlock, Dropout, Style, max_pool, passthrough, space_to_depth, upsample
+from yolo_jax.layers.block import ACTIVATIONS
+from yolo_jax.layers.norm import Features
+from yolo_jax.models.classifier import Logits
+from yolo_jax.models.darknet.graph import Graph, read_graph
+from yolo_jax.models.darknet.updating import updated_cfg
+from yolo_jax.models.decoding import Level
+from yolo_jax.models.spec import ModelSpec
+from yolo_jax.models.yolo import bias_prior
+
+LUMA = (0.299, 0.587, 0.114)
+
+
+def from_cfg(spec: ModelSpec, style: Style) -> "CfgNetwork":
+    return CfgNetwork(read_graph(updated_cfg(spec)), style)
+
+
+class CfgNetwork(nn.Module):
+    """Convs are named by their layers' numbers. Those that make the outputs are head0, head1, …, finest first."""
+
+    graph: Graph
+    style: Style
+
+    @property
+    def input_shape(self) -> tuple[int, int]:
+        return self.graph.input_shape
+
+    @nn.compact
+    def __call__(self, images: Float[Array, "batch height width 3"], *, train: bool) -> tuple[Level, ...] | Logits:
+        graph = self.graph
+        results = {-1: images if graph.image.channels == 3 else (images * jnp.array(LUMA)).sum(axis=-1, keepdims=True)}
+        for index, layer in enumerate(graph.layers):
+            results[index] = self._run_layer(index, [results[source] for source in layer.sources], train)
+            if layer.kind == "softmax":
+                return results[index].reshape(len(images), graph.num_classes)
+
+        levels = []
+        for output in graph.outputs:
+            raw = results[output.layer].reshape(*results[output.layer].shape[:3], len(output.anchors), -1)
+            levels.append(Level(raw, output.stride, output.anchors, output.decoder, output.softmax))
+        return tuple(levels)
+
+    @nn.nowrap
+    def _run_layer(self, index: int, inputs: list[Features], train: bool) -> Features:
+        layer, x = self.graph.layers[index], inputs[0]
+        match layer.kind:
+            case "convolutional":
+                return self._block(index)(x, train=train)
+            case "maxpool":
+                return max_pool(x, layer.size, layer.stride, layer.padding)
+            case "avgpool":
+                return x.mean(axis=(1, 2), keepdims=True)
+            case "route":
+                return jnp.concatenate(
+                    [jnp.split(each, layer.groups, axis=-1)[layer.group] for each in inputs], axis=-1
+                )
+            case "shortcut":
+                return ACTIVATIONS[layer.activation](functools.reduce(_add_where_they_overlap, inputs))
+            case "reorg":
+                return passthrough(x, layer.stride)
+            case "reorg3d":
+                return space_to_depth(x, layer.stride)
+            case "upsample":
+                return upsample(x, layer.stride)
+            case "dropout":
+                return Dropout(layer.rate, self.style.axis_name)(x, train=train)
+        return x
+
+    @nn.nowrap
+    def _block(self, index: int) -> ConvBlock:
+        graph, layer = self.graph, self.graph.layers[index]
+        style = dataclasses.replace(self.style, activation=ACTIVATIONS[layer.activation])
+        name, bias_init = f"layer{index}", nn.initializers.zeros
+        if index in graph.heads:
+            level = graph.heads.index(index)
+            name, style = f"head{level}", dataclasses.replace(style, dtype=jnp.float32)
+            for output in graph.outputs[level : level + 1]:
+                bias_init = nn.initializers.constant(bias_prior(len(output.anchors), graph.num_classes, output.stride))
+                if output.decoder.bounded:  # its logistic is part of our decoding, so that losses see logits
+                    style = dataclasses.replace(style, activation=ACTIVATIONS["linear"])
+        how = layer.stride, layer.groups, layer.padding, layer.normalised, bias_init
+        return ConvBlock(layer.shape.channels, layer.size, style, *how, name=name)
+
+
+def _add_where_they_overlap(x: Features, other: Features) -> Features:
+    """A larger map is subsampled, and only the channels that both have are added."""
+    step = other.shape[2] // x.shape[2]
+    other = other[:, ::step, ::step, : x.shape[3]]
+    return x + jnp.pad(other, [(0, 0)] * 3 + [(0, x.shape[3] - other.shape[3])])

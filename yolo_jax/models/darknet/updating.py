@@ -1,0 +1,38 @@
+"""Bring a cfg up to date with a model that was trained from it."""
+
+from collections import defaultdict
+
+from yolo_jax.models.darknet.cfg import Section, read_sections, with_values
+from yolo_jax.models.darknet.graph import read_graph
+from yolo_jax.models.spec import ModelSpec
+
+
+def updated_cfg(spec: ModelSpec) -> str:
+    """The spec's cfg, with the spec's input size, way of resizing, classes, anchors and activation."""
+    assert spec.cfg is not None
+    graph, (net, *sections) = read_graph(spec.cfg), read_sections(spec.cfg, "the model's cfg")
+    changes: dict[Section, dict[str, object]] = defaultdict(dict)
+    changes[net]["width"], changes[net]["height"] = spec.input_shape()
+    if graph.outputs and spec.resize != graph.resize:
+        changes[net]["letter_box"] = int(spec.resize == "letterbox")
+
+    if (activation := spec.architecture.activation) != "auto":
+        for index, layer in enumerate(graph.layers):
+            if layer.activation != "linear" and index not in graph.heads:
+                changes[sections[index]]["activation"] = activation.replace("silu", "swish")
+
+    if not graph.outputs:
+        changes[sections[graph.heads[0]]]["filters"] = len(spec.classes)
+    every_anchor, first = [pair for level in spec.anchors for pair in level], 0
+    for output, head, anchors in zip(graph.outputs, graph.heads, spec.anchors, strict=False):
+        changes[sections[head]]["filters"] = len(anchors) * (5 + len(spec.classes))
+        own = changes[sections[output.layer]]
+        own["classes"] = len(spec.classes)
+        if spec.anchors != spec.traits.anchors:
+            listed, unit = (anchors, output.stride) if output.softmax else (every_anchor, 1)
+            own["anchors"] = ", ".join(f"{width / unit:.10g},{height / unit:.10g}" for width, height in listed)
+            own["num"] = len(listed)
+            if not output.softmax:
+                own["mask"] = ",".join(map(str, range(first, first + len(anchors))))
+        first += len(anchors)
+    return with_values(spec.cfg, changes.items())

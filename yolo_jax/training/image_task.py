@@ -1,0 +1,59 @@
+"""What the two tasks share: a stream of images, a validation split, and pictures of both."""
+
+import abc
+import dataclasses
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+from etils import epath
+
+from yolo_jax.config import Config
+from yolo_jax.data.example import Split
+from yolo_jax.data.loader import Batch, Loader
+from yolo_jax.models import ModelBuilder, ModelSpec
+from yolo_jax.report.pictures import MOST_PICTURES, draw_result, save_sheet
+from yolo_jax.training.step import prepare_mini_batch
+from yolo_jax.training.task import Objective
+
+
+@dataclass(frozen=True)
+class ImageTask(abc.ABC):
+    objective: Objective
+    loader: Loader
+    validation: Split
+    spec: ModelSpec
+    config: Config
+    builder: ModelBuilder | None = None
+
+    def batches(self, start: int, stop: int) -> Iterator[Batch]:
+        return self.loader.stream(start, stop)
+
+    @abc.abstractmethod
+    def evaluate(self, variables: dict[str, Any]) -> dict[str, float]: ...
+
+    def draw_batch(self, path: epath.Path) -> None:
+        """The first mini-batch, as the model sees it."""
+        batch = next(dataclasses.replace(self.loader, local_devices=1).stream(0, 1))
+        batch = jax.tree.map(operator.itemgetter(0), batch)
+        samples, positions = jax.tree.map(lambda x: x[0, :MOST_PICTURES], (batch.samples, batch.positions))
+        key = jax.random.fold_in(jax.random.key(self.config.seed), 0)
+        prepare = jax.jit(partial(prepare_mini_batch, self.objective))
+        prepared = jax.device_get(prepare(key, batch._replace(samples=samples, positions=positions), 0.0))
+        rows = (jax.tree.map(operator.itemgetter(row), prepared) for row in range(len(positions)))
+        save_sheet(path, [self._draw_sample(*row) for row in rows])
+
+    def draw_predictions(self, variables: dict[str, Any], path: epath.Path) -> None:
+        step = max(len(self.validation) // MOST_PICTURES, 1)  # a split may be in order of class
+        images = [self.validation[index].image for index in range(0, len(self.validation), step)[:MOST_PICTURES]]
+        results = self._predictor(variables).predict(images)
+        save_sheet(path, [draw_result(*pair, long_side=480) for pair in zip(images, results, strict=True)])
+
+    @abc.abstractmethod
+    def _draw_sample(self, image: Any, targets: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def _predictor(self, variables: dict[str, Any]) -> Any: ...

@@ -1,0 +1,91 @@
+"""Darknet's .weights: a short header, and then bare float32 in the order of the cfg."""
+
+import dataclasses
+import math
+import struct
+
+import numpy as np
+from etils import epath
+from flax import traverse_util
+from jaxtyping import Float32
+
+from yolo_jax.config import DARKNET_EPSILON
+from yolo_jax.errors import UserError
+from yolo_jax.models import ModelSpec
+from yolo_jax.weights.darknet_order import Conv, convs_in_file_order
+from yolo_jax.weights.saved import Weights
+
+HEADER = struct.pack("<3iq", 0, 2, 5, 0)  # the version, and the number of images seen
+SHORT_HEADER_SIZE = 16  # before version 0.2, that number had four bytes
+KERNEL_AXES = (2, 3, 1, 0)  # from Darknet's (out, in, y, x)
+
+
+def read_darknet_weights(content: bytes, path: epath.Path, spec: ModelSpec, *, partial: bool = False) -> Weights:
+    """For a model written in Python, the file's length gives the number of classes. `partial` lets it end early."""
+    floats, convs = _floats(content, path), convs_in_file_order(spec)
+    fitting_classes = _classes_that_fit(len(floats), convs, spec)
+    if spec.cfg is None and fitting_classes:
+        spec = dataclasses.replace(spec, classes=tuple(map(str, range(fitting_classes))))
+        convs = convs_in_file_order(spec)
+    ends = np.cumsum([conv.floats for conv in convs])
+    if len(floats) != ends[-1] and not (partial and len(floats) in ends and not fitting_classes):
+        raise UserError(_describe_wrong_length(path, len(floats), convs, spec, fitting_classes))
+
+    arrays, start = {}, 0
+    for conv in convs[: np.searchsorted(ends, len(floats)) + 1]:
+        for name, shape in conv.arrays.items():
+            values = floats[start : (start := start + math.prod(shape))]
+            if not np.isfinite(values).all() or (name.endswith("/variance") and (values < 0).any()):
+                raise UserError(
+                    f"{path}: {conv.label} has values that are not finite, or a negative variance. "
+                    "Its training diverged, or it is for another cfg. Use an earlier file, or its own cfg."
+                )
+            stored = values.reshape(np.take(shape, np.argsort(KERNEL_AXES))) if len(shape) > 1 else None
+            arrays[name] = values if stored is None else np.ascontiguousarray(stored.transpose(KERNEL_AXES))
+    return Weights(spec, traverse_util.unflatten_dict(arrays, sep="/"))
+
+
+def encode_darknet_weights(weights: Weights) -> bytes:
+    arrays, parts = traverse_util.flatten_dict(weights.variables, sep="/"), [HEADER]
+    for name in (name for conv in convs_in_file_order(weights.spec) for name in conv.arrays):
+        array = np.asarray(arrays[name], "<f4")
+        if name.endswith("/variance") and weights.spec.epsilon != DARKNET_EPSILON:  # a cfg can't state another
+            array = np.maximum(array + np.float32(weights.spec.epsilon - DARKNET_EPSILON), 0)
+        parts.append((array.transpose(np.argsort(KERNEL_AXES)) if array.ndim > 1 else array).tobytes())
+    return b"".join(parts)
+
+
+def _floats(content: bytes, path: epath.Path) -> Float32[np.ndarray, "floats"]:
+    major, minor, revision = struct.unpack_from("<3I", content.ljust(len(HEADER), b"\xff"))
+    start = len(HEADER) if 10 * major + minor >= 2 and max(major, minor) < 1000 else SHORT_HEADER_SIZE
+    if len(content) < start or max(major, minor, revision) > 2**16:
+        raise UserError(f"{path} is not Darknet weights. It may be a web page or a Git LFS pointer: download it again.")
+    return np.frombuffer(content, "<f4", (len(content) - start) // 4, start)
+
+
+def _classes_that_fit(floats: int, convs: list[Conv], spec: ModelSpec) -> int | None:
+    """The number of classes with which the model would have this many floats, if there is one."""
+    other_rows = 5 if spec.task == "detection" else 0
+    per_class = sum(conv.floats for conv in convs if conv.level is not None) // (other_rows + len(spec.classes))
+    more, remainder = divmod(floats - sum(conv.floats for conv in convs), per_class)
+    return len(spec.classes) + more if remainder == 0 and len(spec.classes) + more > 0 else None
+
+
+def _describe_wrong_length(
+    path: epath.Path, floats: int, convs: list[Conv], spec: ModelSpec, fitting_classes: int | None
+) -> str:
+    ends = np.cumsum([conv.floats for conv in convs])
+    if floats > ends[-1]:
+        place = f"{floats - ends[-1]:,} are left over after the last conv, {convs[-1].label}"
+    else:
+        place = f"it runs out in {convs[np.searchsorted(ends, floats, side='right')].label}"
+    if fitting_classes:
+        cause = (
+            f"It would fit with {fitting_classes} classes, and the cfg has {len(spec.classes)}. "
+            "Give the cfg that it was trained with; `train` fits the head to your classes by itself."
+        )
+    elif floats in ends:
+        cause = "It is a partial file, which only `train` can start from, or it is for another cfg."
+    else:
+        cause = "It is for another cfg, or it was cut short. Give its own as --cfg, or download it again."
+    return f"{path} has {floats:,} values, and the model needs {ends[-1]:,}: {place}. {cause}"

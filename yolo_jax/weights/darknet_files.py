@@ -1,0 +1,80 @@
+"""A Darknet model's three files: the .weights, the cfg that gives them meaning, and the class names."""
+
+import dataclasses
+import re
+
+from etils import epath
+
+from yolo_jax.data.sources.files import read_bytes
+from yolo_jax.data.sources.yolo import read_names
+from yolo_jax.errors import UserError
+from yolo_jax.models import ModelSpec
+from yolo_jax.models.darknet.graph import DARKNET_ACTIVATIONS
+from yolo_jax.models.darknet.updating import updated_cfg
+from yolo_jax.recipes import is_recipe, load_config
+from yolo_jax.weights.darknet import encode_darknet_weights, read_darknet_weights
+from yolo_jax.weights.saved import Weights, replace_file
+
+_SUFFIX = re.compile(r"\.(weights|backup|conv\.\d+(\.weights)?)$", re.IGNORECASE)
+_SNAPSHOT = re.compile(r"_(best|last|final|ema|\d+00)$")  # Darknet's training adds these to its cfg's name
+
+
+def has_darknet_name(path: epath.Path) -> bool:
+    return bool(_SUFFIX.search(path.name))
+
+
+def beside(weights: epath.Path, suffix: str) -> epath.Path | None:
+    """The file of the same name as Darknet's weights, with another suffix."""
+    stem = _SUFFIX.sub("", weights.name)
+    paths = (weights.with_name(name + suffix) for name in (stem, _SNAPSHOT.sub("", stem)))
+    return next((path for path in paths if path.exists()), None)
+
+
+def read_cfg(cfg: epath.PathLike) -> ModelSpec:
+    """The model that a cfg file describes. A recipe stands for the cfg of one of our own YOLOv2 or YOLOv4 models."""
+    if not is_recipe(str(cfg)):
+        path = epath.Path(cfg).expanduser()
+        # Only comments hold anything but ASCII, and they come in every encoding.
+        return ModelSpec.from_cfg(read_bytes(path).decode("utf-8-sig", errors="replace"), str(path))
+    config = load_config(cfg)
+    if config.model.family in ("yolov5", "cfg"):
+        raise UserError(f"--cfg {cfg} is not a Darknet cfg, or a recipe for YOLOv2 or YOLOv4. Name one of those.")
+    return ModelSpec.from_config(config, ("0",))
+
+
+def read_darknet_model(
+    content: bytes, path: epath.Path, spec: ModelSpec, names: epath.PathLike | None, *, partial: bool
+) -> Weights:
+    spec, variables = read_darknet_weights(content, path, spec, partial=partial)
+    names_path = epath.Path(names).expanduser() if names else beside(path, ".names")
+    weights = Weights(spec, variables)
+    if names_path is None or not weights.has_head:
+        return weights
+    classes = tuple(read_names(names_path))
+    if len(classes) != len(spec.classes):
+        raise UserError(
+            f"{names_path} has {len(classes)} names, and {path} has {len(spec.classes)} classes. Give its own as --names."
+        )
+    return Weights(dataclasses.replace(spec, classes=classes), variables)
+
+
+def write_darknet_model(path: epath.Path, weights: Weights) -> list[epath.Path]:
+    """`path` is the .weights. The cfg and the names go beside it. No file that holds anything else is replaced."""
+    spec = weights.spec
+    if spec.cfg is None:
+        raise UserError(f"This {spec.architecture.family} model was not built from a cfg. Train it with --cfg FILE.")
+    if spec.architecture.activation not in ("auto", "silu", *DARKNET_ACTIVATIONS):
+        raise UserError(f"Darknet has no {spec.architecture.activation} activation. Train the model with another.")
+    contents = {
+        path: encode_darknet_weights(weights),
+        path.with_suffix(".cfg"): updated_cfg(spec).encode(),
+        path.with_suffix(".names"): "".join(" ".join(name.splitlines()) + "\n" for name in spec.classes).encode(),
+    }
+    for each, content in contents.items():
+        if each.exists() and each.read_bytes() != content:
+            raise UserError(f"{each} exists. Choose another --out, or remove it.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for each, content in contents.items():
+        if not each.exists():
+            replace_file(each, content)
+    return list(contents)

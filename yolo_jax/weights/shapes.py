@@ -1,0 +1,34 @@
+"""The names and shapes of a model's variables, and whether a file's agree with them."""
+
+import functools
+from typing import Any
+
+import flax.linen as nn
+import jax
+from flax import traverse_util
+
+from yolo_jax.errors import UserError
+from yolo_jax.models import initialise
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+@functools.lru_cache(maxsize=8)
+def variable_shapes(model: nn.Module) -> Shapes:
+    """In the order in which the model makes them."""
+    shapes: Shapes = {}
+    jax.eval_shape(lambda: shapes.update(shapes_of(initialise(model, jax.random.key(0)))))  # its result would be sorted
+    return shapes
+
+
+def shapes_of(variables: dict[str, Any]) -> Shapes:
+    return {name: array.shape for name, array in traverse_util.flatten_dict(variables, sep="/").items()}
+
+
+def check_fit(found: Shapes, needed: Shapes, source: str, remedy: str) -> None:
+    for name in {**needed, **found}:
+        if found.get(name) != needed.get(name):
+            raise UserError(
+                f"{source} doesn't fit the model: {name} is {found.get(name, 'absent')} in the file "
+                f"and {needed.get(name, 'absent')} in the model. {remedy}"
+            )
