@@ -11,6 +11,7 @@ from yolo_jax.layers import ConvBlock, Style
 from yolo_jax.models import Head, ModelSpec, Yolo, build_model, initialise
 from yolo_jax.models.yolov5 import STRIDES, decode_boxes
 from yolo_jax.weights import Weights
+from yolo_jax.weights.darknet import encode_darknet_weights
 
 TINY = Model(depth=0.33, width=0.0625)
 
@@ -43,7 +44,11 @@ def three_convs(spec, style):
 
 def random_weights(classes=("a", "b", "c"), builder=None, seed=0, architecture=TINY):
     """Unlike new weights, these have statistics that matter and scores that depend on the image."""
-    spec, random = ModelSpec(architecture, tuple(classes), 64), np.random.default_rng(seed)
+    return randomly_filled(ModelSpec(architecture, tuple(classes), 64), builder, seed)
+
+
+def randomly_filled(spec, builder=None, seed=0):
+    random = np.random.default_rng(seed)
 
     def fill(path, leaf):
         if path[-1].key in ("scale", "variance"):
@@ -67,3 +72,43 @@ def make_split(images, boxes, labels, classes, crowd=None, difficult=None):
         )
     encoded = [cv2.imencode(".png", image[..., ::-1])[1].tobytes() for image in images]
     return Split("a made-up split", tuple(classes), annotations, encoded.__getitem__)
+
+
+def conv(filters, size=3, stride=1, activation="leaky", **more):
+    keys = {
+        "batch_normalize": 1,
+        "filters": filters,
+        "size": size,
+        "stride": stride,
+        "pad": 1,
+        "activation": activation,
+    }
+    return "[convolutional]\n" + "".join(f"{key}={value}\n" for key, value in (keys | more).items())
+
+
+def yolo(mask, classes=2):
+    output = conv(2 * (5 + classes), 1, activation="linear", batch_normalize=0)
+    return f"{output}[yolo]\nmask={mask}\nanchors=8,8, 12,16, 20,20, 30,26\nnum=4\nclasses={classes}\niou_loss=ciou\n"
+
+
+# Layers 0-4 reach stride 16; 8 and 11 are the outputs.
+SMALL_CFG = (
+    "[net]\nwidth=64\nheight=64\nchannels=3\nlearning_rate=0.001\nblur=1\n"
+    + conv(8, stride=2)
+    + "[maxpool]\nsize=2\nstride=2\n"
+    + conv(8, stride=2, groups=8)
+    + conv(16, stride=2, activation="mish")
+    + "[dropout]\nprobability=.1\n"
+    + conv(16, stride=2)
+    + conv(16, 1)
+    + yolo("2,3")
+    + "[route]\nlayers=4\n"
+    + yolo("0,1")
+)
+
+
+def write_darknet(folder, cfg=SMALL_CFG, name="small"):
+    """A cfg and random weights for it. Gives the path of the weights."""
+    (folder / f"{name}.cfg").write_text(cfg)
+    (folder / f"{name}.weights").write_bytes(encode_darknet_weights(randomly_filled(ModelSpec.from_cfg(cfg, name))))
+    return folder / f"{name}.weights"

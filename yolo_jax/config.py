@@ -42,7 +42,7 @@ class Model(Settings):
     width: Annotated[Positive, "multiplies the number of channels"] = 0.25
     anchors: Annotated[
         Anchors | Auto,
-        "each level's [width, height] in pixels, finest first; auto is the weights' or the model's, refitted if need be",
+        "each level's [width, height] in pixels, finest first; auto: the weights' or the model's, or a refit",
     ] = "auto"
     activation: Annotated[
         Literal["auto", "silu", "leaky", "mish", "hardswish", "relu"], "of every conv block; auto is the model's own"

@@ -95,7 +95,7 @@ def _read_recipe(name: str, folder: epath.Path, children: tuple[epath.Path, ...]
         raise UserError(f"{path} is not valid YAML. Mend this: {' '.join(str(error).split())}") from error
     if not isinstance(document, dict):
         raise UserError(f"{path}: a recipe is made of `key: value` lines.")
-    if "names" in document:
+    if document.keys() & {"train", "val", "nc"}:
         raise UserError(f"{path} describes a dataset, not a run. Give it as --data.")
     parent = document.pop("extends", None)
     # A group whose lines are all commented out is read as None.

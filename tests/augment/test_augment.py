@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from yolo_jax.augment import Canvases, Sample, augment, draw_layout, resample
-from yolo_jax.augment.colour import scale_hsv
+from yolo_jax.augment import Canvases, Sample, augment, augment_classified, draw_layout, resample
+from yolo_jax.augment.colour import scale_hsv, turn_hsv
 from yolo_jax.config import GREY, Augment
 from yolo_jax.ops import Truths
 
@@ -105,3 +105,71 @@ def test_hsv_gains_equal_colorsys(gains):
     hsv = np.array([colorsys.rgb_to_hsv(*pixel) for pixel in pixels]) * gains
     expected = [colorsys.hsv_to_rgb(h % 1, min(s, 1), min(v, 1)) for h, s, v in hsv]
     np.testing.assert_allclose(scale_hsv(pixels[None], np.array(gains))[0], expected, atol=1e-5)
+
+
+DARKNET = replace(GEOMETRY, scale=0, translate=0, mosaic=0.5)
+
+
+@pytest.mark.parametrize(
+    "settings", [replace(DARKNET, kind="yolov4", zoom=1.5, flip_vertical=0.5), replace(DARKNET, kind="yolov2")]
+)
+def test_darknets_boxes_sit_on_their_rectangles(settings):
+    images, truths = draws(settings, 150)
+    assert truths.valid[:, 1:].sum() > 40 and not (images.min(axis=-1) > 0.6).any()
+    for image, *rest in zip(images, *truths, strict=True):
+        for box, label, valid in zip(*rest, strict=True):
+            rows, columns = np.nonzero(np.abs(image * 255 - COLOURS[label]).max(axis=-1) < 100)
+            if valid and min(box[2:] - box[:2]) > 3:
+                np.testing.assert_allclose(box, [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], atol=1)
+            elif not valid and len(rows):
+                assert min(np.ptp(rows), np.ptp(columns)) < 2
+
+
+def test_darknets_mosaic_shows_the_unshrunk_corner_of_each_image_that_faces_the_cut():
+    pixels, sizes = (
+        np.random.default_rng(0).integers(256, size=(4, SIDE, SIDE, 3), dtype=np.uint8),
+        np.full((4, 2), SIDE),
+    )
+    settings, cuts = replace(DARKNET, kind="yolov4", jitter=0, flip=0), []
+    for seed in range(20):
+        layout = draw_layout(jax.random.key(seed), sizes, SIDE, settings, 1.0)
+        x, y = np.round(layout.cut).astype(int)
+        rows = [[pixels[0, -y:, -x:], pixels[1, -y:, : SIDE - x]], [pixels[2, :-y, -x:], pixels[3, :-y, :-x]]]
+        expected = np.concatenate([np.concatenate(row, axis=1) for row in rows])
+        np.testing.assert_allclose(
+            resample(pixels, np.arange(4), sizes, layout, SIDE, upright=True), expected, atol=0.05
+        )
+        cuts += [x / SIDE, y / SIDE]
+    assert 0.195 <= min(cuts) < 0.3 and 0.7 < max(cuts) <= 0.805
+
+
+def test_yolov4_moves_each_edge_by_its_jitter_and_fills_with_the_mean_colour():
+    settings, sizes = replace(DARKNET, kind="yolov4", mosaic=0, flip=0), np.full((4, 2), SIDE)
+    keys = jax.random.split(jax.random.key(0), 500)
+    layouts = jax.vmap(lambda key: draw_layout(key, sizes, SIDE, settings, 0.0))(keys)
+    for edge in (0, SIDE):  # of the output, in the image's own pixels
+        moves = ((edge - layouts.offsets[:, 0]) / layouts.scales[:, 0] - edge) / SIDE
+        assert (moves.min(), moves.max(), moves.std()) == pytest.approx((-0.3, 0.3, 0.3 / 3**0.5), abs=0.01)
+
+    canvases, sample = rectangles()
+    canvases.pixels[2] = [10, 200, 90]
+    images, _ = jax.vmap(lambda key: augment(key, *jax.device_put((canvases, sample)), 0.0, settings, SIDE))(keys[:8])
+    np.testing.assert_allclose(images * 255, np.broadcast_to([10, 200, 90], images.shape), atol=0.01)
+
+
+def test_turning_the_hue_equals_colorsys():
+    pixels = np.random.default_rng(0).random((1, 50, 3))
+    changed = [(h - 0.1, min(1.5 * s, 1), v / 1.2) for h, s, v in (colorsys.rgb_to_hsv(*pixel) for pixel in pixels[0])]
+    expected = [colorsys.hsv_to_rgb(h % 1, s, v) for h, s, v in changed]
+    np.testing.assert_allclose(turn_hsv(pixels, np.array([-0.1, 1.5, 1 / 1.2]))[0], expected, atol=1e-5)
+
+
+def test_a_classifiers_crop_lies_inside_its_image():
+    canvases, sample = jax.device_put(rectangles())
+    sample = sample._replace(images=jax.numpy.array([1, 0, 0, 0]))
+    settings = replace(DARKNET, kind="yolov2", zoom=2, aspect=1.3)
+    keys = jax.random.split(jax.random.key(0), 40)
+    images, labels = jax.vmap(lambda key: augment_classified(key, canvases, sample, settings, 32))(keys)
+    assert images[..., [0, 2]].max() == 0 and (labels == sample.truths.labels[0]).all()  # neither canvas nor fill shows
+    shares = images[..., 1].mean(axis=(1, 2))
+    assert shares.min() < 0.05 and shares.max() > 0.35

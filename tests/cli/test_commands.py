@@ -92,3 +92,44 @@ def test_help_loads_no_jax():
     )
     assert "--augment.mosaic" in shown.stdout
     assert not {"jax", "numpy"} & {line.split("|")[-1].strip() for line in shown.stderr.splitlines()}
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("yolov4-tiny", (0.2537, 0.4342)), ("yolo-fastest-1.1", (0.1497, 0.2871))]
+)
+def test_darknets_weights_score_as_they_do_in_opencv(shared, tmp_path, name, expected):
+    model = ["--weights", shared / f"weights/{name}.weights", "--cfg", shared / f"darknet/{name}.cfg"]
+    flags = [
+        "--names",
+        shared / "darknet/coco.names",
+        "--data",
+        shared / "data/coco_val150",
+        "--json",
+        tmp_path / "ap.json",
+    ]
+    assert run("eval", *model, *flags) == 0
+    metrics = json.loads((tmp_path / "ap.json").read_text())
+    assert (metrics["ap"], metrics["ap50"]) == pytest.approx(expected, abs=0.001)
+
+
+def test_vocs_metrics_lie_near_cocos_ap50(shared, tmp_path):
+    model, scores = (
+        ["--weights", shared / "weights/yolo-fastest-1.1.weights", "--cfg", shared / "darknet/yolo-fastest-1.1.cfg"],
+        [],
+    )
+    for metric in ("voc07", "voc12"):
+        assert (
+            run(
+                "eval",
+                *model,
+                "--data",
+                shared / "data/coco_val150",
+                "--metric",
+                metric,
+                "--json",
+                tmp_path / "ap.json",
+            )
+            == 0
+        )
+        scores.append(json.loads((tmp_path / "ap.json").read_text())["ap"])
+    assert scores == pytest.approx([0.2871] * 2, abs=0.025) and scores[0] != scores[1]

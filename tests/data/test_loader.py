@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from samples import make_split
 
-from yolo_jax.data.fitting import letterbox
+from yolo_jax.data.fitting import central_crop, letterbox, stretch
 from yolo_jax.data.loader import Loader, label_counts
 from yolo_jax.data.sampling import Sampler
 
@@ -105,3 +105,30 @@ def test_shrinking_samples_at_half_pixel_centres_with_no_antialiasing():
     pixels, _ = letterbox(image, (32, 32))
     np.testing.assert_array_equal(pixels[:31], image[1::3, 1::3])
     assert (pixels[31] == 114).all()  # the odd row of padding is at the bottom
+
+
+def test_all_hosts_draw_the_same_new_size_every_ten_updates():
+    split = numbered_split([1] * 8)
+    sampler = Sampler(label_counts(split), 2, "none", 0)
+    first, second = (
+        [
+            int(batch.size)
+            for batch in Loader(split, sampler, 96, host=host, hosts=2, sizes=(32, 64, 96)).stream(start, 100)
+        ]
+        for host, start in [(0, 0), (1, 35)]
+    )
+    assert first[35:] == second and set(first) == {32, 64, 96}
+    assert first == np.repeat(first[::10], 10).tolist()
+
+
+def test_stretching_and_cropping():
+    image = np.zeros((100, 200, 3), np.uint8)
+    image[20:60, 80:120] = 255
+    for (pixels, placement), expected in [
+        (stretch(image, (50, 200)), [20, 40, 30, 120]),
+        (central_crop(image, (50, 50)), [15, 10, 35, 30]),
+        (letterbox(image, (200, 50)), [90, 10, 110, 30]),
+    ]:
+        rows, columns = np.nonzero(pixels[..., 0] > 128)
+        assert [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1] == expected
+        np.testing.assert_allclose(placement.to_original(np.array([expected])), [[80, 20, 120, 60]])

@@ -3,7 +3,17 @@ import numpy as np
 import pytest
 from samples import assert_close
 
-from yolo_jax.layers import BatchNorm, ConvBlock, Style, convolve, fold_norms, max_pool
+from yolo_jax.layers import (
+    BatchNorm,
+    ConvBlock,
+    Dropout,
+    Style,
+    convolve,
+    fold_norms,
+    max_pool,
+    passthrough,
+    space_to_depth,
+)
 
 random = np.random.default_rng(0)
 
@@ -12,10 +22,23 @@ def normal(*shape):
     return random.normal(size=shape).astype(np.float32)
 
 
-@pytest.mark.parametrize(("size", "stride"), [(1, 1), (1, 2), (3, 1), (3, 2), (6, 2), (5, 3)])
-def test_convolve_and_its_gradients_equal_a_sum_over_taps(size, stride):
+@pytest.mark.parametrize(
+    ("size", "stride", "padding"),
+    [
+        (1, 1, None),
+        (1, 2, None),
+        (3, 1, None),
+        (3, 2, None),
+        (6, 2, None),
+        (5, 3, None),
+        (1, 1, 1),
+        (3, 2, 0),
+        (2, 1, 1),
+    ],
+)
+def test_convolve_and_its_gradients_equal_a_sum_over_taps(size, stride, padding):
     def by_taps(x, kernel):
-        pad = (size - 1) // 2
+        pad = (size - 1) // 2 if padding is None else padding
         x = jax.numpy.pad(x, [(0, 0), (pad, pad), (pad, pad), (0, 0)])
         rows, columns = x.shape[1] - size + 1, x.shape[2] - size + 1
         return sum(
@@ -27,7 +50,7 @@ def test_convolve_and_its_gradients_equal_a_sum_over_taps(size, stride):
         return y, back(jax.numpy.cos(y))
 
     x, kernel = normal(2, 10, 7, 3), normal(size, size, 3, 4)
-    actual = jax.jit(lambda: with_gradients(lambda *both: convolve(*both, stride)))()
+    actual = jax.jit(lambda: with_gradients(lambda *both: convolve(*both, stride, padding)))()
     assert_close(actual, jax.jit(lambda: with_gradients(by_taps))())
 
 
@@ -69,3 +92,41 @@ def test_two_pools_of_5_are_one_of_9():
     x = normal(1, 12, 11, 2) - 5
     expected = [[x[0, max(i - 4, 0) : i + 5, max(j - 4, 0) : j + 5].max((0, 1)) for j in range(11)] for i in range(12)]
     np.testing.assert_array_equal(max_pool(max_pool(x, 5), 5)[0], expected)
+
+
+@pytest.mark.parametrize(("groups", "outputs", "stride"), [(6, 6, 1), (6, 12, 2), (2, 4, 2), (3, 9, 1)])
+def test_a_grouped_conv_is_one_conv_for_each_group(groups, outputs, stride):
+    x, kernel = normal(2, 7, 6, 6), normal(3, 3, 6 // groups, outputs)
+    pairs = zip(np.split(x, groups, axis=-1), np.split(kernel, groups, axis=-1), strict=True)
+    assert_close(convolve(x, kernel, stride), np.concatenate([convolve(*pair, stride) for pair in pairs], axis=-1))
+
+
+@pytest.mark.parametrize(
+    ("size", "stride", "padding", "side"), [(2, 2, 1, 6), (2, 2, 1, 7), (2, 1, 1, 5), (3, 2, 2, 8), (3, 2, 0, 8)]
+)
+def test_max_pool_pads_as_darknet_does(size, stride, padding, side):
+    x = normal(1, side, side, 2) - 5
+    starts = range(-(padding // 2), side + padding - padding // 2 - size + 1, stride)
+    windows = [slice(max(start, 0), start + size) for start in starts]
+    expected = [[x[0, rows, columns].max(axis=(0, 1)) for columns in windows] for rows in windows]
+    np.testing.assert_array_equal(max_pool(x, size, stride, padding)[0], expected)
+
+
+def test_a_tie_in_a_pool_sends_the_gradient_to_one_place():
+    gradient = jax.grad(lambda x: max_pool(x, 2, 2).sum())(np.ones((1, 2, 2, 1), np.float32))
+    assert gradient.ravel().tolist() == [1, 0, 0, 0]
+
+
+def test_the_two_reorgs_give_darknets_orders():
+    x = np.arange(16).reshape(1, 4, 2, 2).transpose(0, 2, 3, 1)
+    assert passthrough(x).ravel().tolist() == [0, 2, 8, 10, 1, 3, 9, 11, 4, 6, 12, 14, 5, 7, 13, 15]
+    assert space_to_depth(x).ravel().tolist() == [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15]
+
+
+def test_dropout_keeps_the_mean_and_is_the_same_on_any_number_of_devices():
+    x, key = np.ones((8, 16, 16, 8), np.float32), {"dropout": jax.random.key(0)}
+    whole = Dropout(0.25).apply({}, x, train=True, rngs=key)
+    spread = jax.pmap(lambda x: Dropout(0.25, "devices").apply({}, x, train=True, rngs=key), "devices")
+    np.testing.assert_array_equal(spread(x.reshape(4, 2, 16, 16, 8)).reshape(x.shape), whole)
+    assert (whole == 0).mean() == pytest.approx(0.25, abs=0.02) and whole.mean() == pytest.approx(1, abs=0.02)
+    assert not np.array_equal(whole[0], whole[1]) and np.array_equal(Dropout(0.25).apply({}, x, train=False), x)

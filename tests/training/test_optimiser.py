@@ -6,7 +6,7 @@ from samples import assert_close
 from yolo_jax import load_config
 from yolo_jax.training.optimiser import Optimiser
 from yolo_jax.training.packing import Packed
-from yolo_jax.training.scaling import resolve_auto
+from yolo_jax.training.scaling import resolve_auto, training_sizes
 
 SHAPES = {"kernel": (2, 3), "scale": (3,), "bias": (3,)}
 
@@ -75,3 +75,30 @@ def test_loaded_kernels_move_less_than_the_head_and_least_for_known_classes():
         assert moved["params"]["neck"]["kernel"] / moved["params"]["head"]["kernel"] == pytest.approx(
             expected, rel=0.01
         )
+
+
+def test_darknets_sgd_equals_its_formula():
+    settings = {
+        "kind": "darknet",
+        "schedule": "steps",
+        "drops": (0.5, 0.75),
+        "rate": 0.1,
+        "decay": 0.01,
+        "warmup_steps": 3,
+    }
+    config = resolve_auto(load_config("yolov4", {"optimiser": settings}, epochs=12), 1)
+    optimiser, random = Optimiser(config.optimiser, 12), np.random.default_rng(0)
+    params = Packed.of({"params": {"conv": {"kernel": np.ones((1, 2), np.float32), "bias": np.ones(2, np.float32)}}})
+    state, expected, velocity = optimiser.init(params), np.ones((2, 2)), 0
+    for step in range(12):
+        gradient = random.normal(0, 100, (2, 2)).astype(np.float32)
+        gradients = Packed({"kernels": gradient[0], "biases": gradient[1]}, params.layout)
+        params, state = optimiser.update(step, gradients, state, params)
+        velocity = 0.9 * velocity + gradient + [[0.01], [0]] * expected
+        expected = expected - 0.1 * min((step + 1) / 4, 1) ** 4 * 0.1 ** ((step >= 6) + (step >= 9)) * velocity
+    np.testing.assert_allclose([params.vectors["kernels"], params.vectors["biases"]], expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("size", "least", "most"), [(416, 320, 608), (512, 384, 736), (32, 32, 32)])
+def test_multi_scale_has_the_papers_ranges(size, least, most):
+    assert training_sizes(load_config(image_size=size, multi_scale=True), 32) == tuple(range(least, most + 1, 32))

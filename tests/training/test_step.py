@@ -31,7 +31,7 @@ SPEC, OPTIMISER, KEY = ModelSpec(CONFIG.model, SPLIT.classes, 64), Optimiser(CON
 
 def objective(builder=three_convs, axis_name=AXIS, precision="float32"):
     model = build_model(SPEC, builder, axis_name=axis_name, precision=precision)
-    return DetectionObjective(model, Yolov5Loss(), CONFIG.augment, 64)
+    return DetectionObjective(model, Yolov5Loss(), CONFIG.augment)
 
 
 @functools.cache
@@ -85,7 +85,7 @@ def test_accumulation_is_the_mean_over_mini_batches_with_the_statistics_passed_o
     )
     batch, state, parts = one_devices_batch(), start(), []
     for index in range(2):
-        samples, positions = jax.tree.map(lambda x, index=index: x[index : index + 1], batch[1:])
+        samples, positions = jax.tree.map(lambda x, index=index: x[index : index + 1], batch[1:3])
         gradients, statistics, terms = accumulate(state, batch._replace(samples=samples, positions=positions))
         state = state._replace(statistics=statistics)
         parts.append((gradients, terms))

@@ -8,8 +8,9 @@ import pytest
 from samples import assert_close, random_weights
 
 import yolo_jax
-from yolo_jax.config import YOLOV5_ANCHORS, Model
+from yolo_jax.config import Model
 from yolo_jax.errors import UserError
+from yolo_jax.models.spec import TRAITS
 from yolo_jax.weights import read_weights, save_model
 from yolo_jax.weights.torch_pickle import _tensor
 
@@ -46,7 +47,7 @@ def test_format_version_1_is_as_documented_and_a_later_one_is_refused(tmp_path):
 
 def test_the_published_file_describes_itself(yolov5n):
     spec = read_weights(yolov5n).spec
-    assert (spec.architecture.depth, spec.architecture.width, spec.anchors) == (0.33, 0.25, YOLOV5_ANCHORS)
+    assert (spec.architecture.depth, spec.architecture.width, spec.anchors) == (0.33, 0.25, TRAITS["yolov5"].anchors)
     assert (len(spec.classes), spec.classes[16], spec.image_size, spec.epsilon) == (80, "dog", 640, 1e-3)
 
 

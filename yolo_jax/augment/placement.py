@@ -77,7 +77,7 @@ def _draw_darknet(
 
 
 def _jitter_edges(key: Array, shares: Spans, is_mosaic: Bool[Array, ""], settings: Augment) -> tuple[Spans, Spans]:
-    """YOLOv4's: each edge moves in or out, and the crop fills the input. Gives where the images start, and their sides."""
+    """YOLOv4's: each edge moves in or out, and the crop fills the input. Gives the images' starts and sides."""
     edges_key, zoom_key, side_key = jax.random.split(key, 3)
     outward, inward = (1 - settings.zoom) / 2, (1 - 1 / settings.zoom) / 2
     moves = settings.jitter * jax.random.uniform(edges_key, (2, 4, 2), minval=-1)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int, UInt8
 
 from yolo_jax.augment.layout import Layout
@@ -39,10 +38,10 @@ def resample(
 
     if upright:
         # Rows first: for each output row, the row of the left tile beside that of the right one. Then columns.
-        tile = 2 * below + np.arange(2)
+        tile = 2 * below + jnp.arange(2)
         strips = interpolate(y, 1, tile, lambda row: pool[images[tile], row])  # (size, 2, side, 3)
         columns = strips.transpose(1, 2, 0, 3)
-        halves = interpolate(x, 0, 2 * np.arange(2)[:, None] + right, lambda column: columns[right, column])
+        halves = interpolate(x, 0, 2 * jnp.arange(2)[:, None] + right, lambda column: columns[right, column])
         upper, lower = halves.swapaxes(1, 2)
         pixels = jnp.where(below[..., None], lower, upper)
     else:

@@ -54,7 +54,7 @@ class Sampler:
 
     def input_size(self, step: int, sizes: Sequence[int]) -> int:
         """Multi-scale training: the same draw on every host."""
-        return sizes[np.random.default_rng([self.seed, 2, step // RESIZE_EVERY]).integers(len(sizes))]
+        return int(np.random.default_rng([self.seed, 2, step // RESIZE_EVERY]).choice(sizes))
 
     def images_used_by(self, samples: range) -> range:
         """The positions in `Update.images` that these samples may touch. They are the same at every step."""

@@ -1,4 +1,4 @@
-"""What a Detector and a Classifier share: a model with its norms folded, fed from threads in batches of a few shapes."""
+"""What a Detector and a Classifier share: a folded model, fed from threads in batches of a few shapes."""
 
 import abc
 import operator

@@ -19,14 +19,15 @@ def convolve(x: Features, kernel: Kernel, stride: int = 1, padding: int | None =
 
     A kernel with a fraction of the input's channels makes a grouped convolution.
     """
-    how = {"stride": stride, "padding": (len(kernel) - 1) // 2 if padding is None else padding}
+    padding = (len(kernel) - 1) // 2 if padding is None else padding
     if kernel.shape[2] < x.shape[3]:
-        return jax.lax.platform_dependent(
-            x, kernel, cpu=functools.partial(_grouped_by_taps, **how), default=functools.partial(_padded_conv, **how)
+        by_taps, native = (
+            functools.partial(f, stride=stride, padding=padding) for f in (_grouped_by_taps, _padded_conv)
         )
+        return jax.lax.platform_dependent(x, kernel, cpu=by_taps, default=native)
     if len(kernel) == stride == 1 and not padding:
         return x @ kernel[0, 0]  # on a CPU, the kernel's gradient is four times as fast this way
-    return _with_fast_gradients(x, kernel, *how.values())
+    return _with_fast_gradients(x, kernel, stride, padding)
 
 
 def _padded_conv(x: Features, kernel: Kernel, stride: int, padding: int) -> Features:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -67,4 +68,4 @@ class Yolov2Loss:
 
 
 # LightNet's form: `Yolov2Loss(**LIGHTNET)`.
-LIGHTNET = {"scale": 2.0, "prior_until": 0.0, "favour_small": False, "min_side": 1.0}
+LIGHTNET: dict[str, Any] = {"scale": 2.0, "prior_until": 0.0, "favour_small": False, "min_side": 1.0}

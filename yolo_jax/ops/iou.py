@@ -5,6 +5,7 @@ Values and gradients are finite for boxes with no area.
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from yolo_jax.ops.boxes import area
@@ -23,7 +24,7 @@ def iou(a: Boxes, b: Boxes) -> PerPair:
 
 def size_iou(a: Float[Array, "*#pairs 2"], b: Float[Array, "*#pairs 2"]) -> PerPair:
     """The IoU of boxes of these (width, height) with one centre. NumPy arrays stay NumPy arrays."""
-    smaller = a.__array_namespace__().minimum(a, b)
+    smaller = (np if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) else jnp).minimum(a, b)
     intersection = smaller[..., 0] * smaller[..., 1]
     return intersection / (a[..., 0] * a[..., 1] + b[..., 0] * b[..., 1] - intersection + EPSILON)
 

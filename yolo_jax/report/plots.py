@@ -44,7 +44,7 @@ def save_clusters(
     curve.plot(len(anchors), mean_ious[len(anchors)], "o", color="crimson")
     curve.grid(alpha=0.3)
     plane = figure.add_subplot(1, 2, 2, xlabel="width, px", ylabel="height, px", xscale="log", yscale="log")
-    plane.scatter(*sizes.T, s=4, alpha=0.3, linewidths=0, label="boxes")
+    plane.scatter(sizes[:, 0], sizes[:, 1], s=4, alpha=0.3, linewidths=0, label="boxes")
     plane.scatter(*current.T, marker="x", color="black", label="the model's anchors")
     plane.scatter(*anchors.T, color="crimson", label="clusters")
     plane.legend(loc="upper left")

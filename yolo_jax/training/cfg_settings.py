@@ -88,7 +88,8 @@ def settings_from_cfg(spec: ModelSpec) -> dict[str, Any]:
 
 def describe_unused_keys(spec: ModelSpec, config: Config) -> str | None:
     """The keys that this run doesn't follow, each once, by what it does instead."""
-    ours, unused, translated = flatten(dataclasses.asdict(config)), defaultdict(dict), set()
+    ours, translated = flatten(dataclasses.asdict(config)), set()
+    unused: dict[str, dict[str, None]] = defaultdict(dict)  # ordered sets
     for section, key, setting, value in _translated(spec):
         translated.add((section.line, key))
         if key in section.options and ours[setting] != value:

@@ -108,7 +108,8 @@ def train(
     parts = {"loss": loss, "box_loss": box_loss, "assigner": assigner, "model": model}
     folder = RunFolder(config, _identify(training, validation, spec, weights, parts))
     logger.info(
-        "Training %s at %s px on %d images with %d labels of %d classes, and validating on %d, on %d %s device(s), into %s",
+        "Training %s at %s px on %d images with %d labels of %d classes, and validating on %d, "
+        "on %d %s device(s), into %s",
         "the cfg's model" if spec.cfg else spec.builder or spec.architecture.family,
         *(", ".join(map(str, sizes)), len(training), sampler.label_counts.sum(), len(spec.classes), len(validation)),
         *(len(devices), devices[0].platform.upper(), folder.path),

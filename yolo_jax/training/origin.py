@@ -30,7 +30,7 @@ def read_origin(config: Config) -> Origin:
 
 
 def config_without_recipe(settings: Mapping[str, Any]) -> Config:
-    """The recipe of the family of `weights` or `cfg`; over it, what they say of themselves; and over that, `settings`."""
+    """The recipe that suits `weights` or `cfg`; over it, what they say of themselves; and over that, `settings`."""
     settings = flatten(settings)
     given = load_config("yolov5n", settings)
     if (spec := read_origin(given).described) is None:

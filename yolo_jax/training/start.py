@@ -107,5 +107,6 @@ def _describe_loading(body: Arrays, new: Arrays, kept_head: bool, spec: ModelSpe
     ]
     return (
         f"{convs}, and the head for {'boxes, objectness and ' if spec.task == 'detection' else ''}"
-        f"{len(spec.classes) - len(unknown)} of {len(spec.classes)} classes. Made anew: {', '.join(unknown) or 'nothing'}."
+        f"{len(spec.classes) - len(unknown)} of {len(spec.classes)} classes. "
+        f"Made anew: {', '.join(unknown) or 'nothing'}."
     )

@@ -53,7 +53,8 @@ def read_darknet_model(
     classes = tuple(read_names(names_path))
     if len(classes) != len(spec.classes):
         raise UserError(
-            f"{names_path} has {len(classes)} names, and {path} has {len(spec.classes)} classes. Give its own as --names."
+            f"{names_path} has {len(classes)} names, and {path} has {len(spec.classes)} classes. "
+            "Give its own as --names."
         )
     return Weights(dataclasses.replace(spec, classes=classes), variables)
 

@@ -102,8 +102,8 @@ class Graph:
 
 @functools.lru_cache(maxsize=16)
 def read_graph(text: str, origin: str = "the model's cfg") -> Graph:
-    net, *sections = read_sections(text, origin) or [None]
-    if net is None or net.kind != "net":
+    sections = read_sections(text, origin)
+    if not sections or (net := sections.pop(0)).kind != "net":
         raise UserError(f"{origin} is not a Darknet cfg: it doesn't start with [net].")
     image = Shape(*(net.integer(key, 0, least=1) for key in Shape._fields))
     if image.channels not in (1, 3):
@@ -124,8 +124,7 @@ def read_graph(text: str, origin: str = "the model's cfg") -> Graph:
     if softmax := next((index for index in ends if layers[index].kind == "softmax"), None):
         if len(ends) > 1 or layers[softmax].shape[:2] != (1, 1):
             raise sections[softmax].error(None, "must be the only output, and come after an [avgpool].")
-        heads = (_last_conv(sections, softmax),)
-        return Graph(image, resize, tuple(layers), (), heads, layers[softmax].shape.channels)
+        return Graph(image, resize, tuple(layers), (), (_last_conv(sections, softmax),), layers[softmax].shape.channels)
 
     classes = sections[ends[0]].integer("classes", 20, least=1)
     outputs = sorted(

@@ -1,0 +1,14 @@
+# YOLOv4's backbone on ImageNet, for the 1.2 million updates of its published cfg, less Mosaic and CutMix.
+#   yolo-jax train --config cspdarknet53-imagenet --out runs/cspdarknet53
+# Published by Bochkovskiy, Wang and Liao, and not reproduced here: top-1 78.7, top-5 94.8.
+extends: darknet19-imagenet
+image_size: 256
+epochs: 120
+model:
+  family: yolov4
+loss:
+  label_smoothing: 0.1
+augment:
+  zoom: 1.75
+optimiser:
+  nominal: {warmup_epochs: 0.1}  # 1,000 updates

@@ -1,0 +1,161 @@
+import dataclasses
+import json
+
+import cv2
+import numpy as np
+import pytest
+from flax import traverse_util
+from samples import SMALL_CFG, assert_close, randomly_filled, write_darknet
+
+import yolo_jax
+from yolo_jax.cli import main
+from yolo_jax.config import Model
+from yolo_jax.data.shapes import generate_shapes
+from yolo_jax.errors import UserError
+from yolo_jax.models import ModelSpec, build_model, is_head
+from yolo_jax.training.anchors import checked_anchors
+from yolo_jax.training.detection import DetectionObjective
+from yolo_jax.training.origin import config_without_recipe, model_spec, read_origin
+from yolo_jax.training.start import check_weights, first_variables
+from yolo_jax.weights import read_weights
+
+IMAGE = np.random.default_rng(0).random((1, 64, 64, 3))
+
+
+def run(command):
+    assert main(command.split()) == 0
+
+
+def arrays_of(variables):
+    return traverse_util.flatten_dict(variables, sep="/")
+
+
+def start_of(config, classes=("a", "b")):
+    origin = read_origin(config)
+    spec = model_spec(config, classes, origin, None)
+    check_weights(build_model(spec), spec, origin.weights, "")
+    return spec, first_variables(build_model(spec), spec, origin.weights, 0)
+
+
+@pytest.fixture(scope="module")
+def colours(tmp_path_factory):
+    """A folder for each of three colours."""
+    folder, random = tmp_path_factory.mktemp("colours"), np.random.default_rng(0)
+    for split, count in {"train": 11, "val": 3}.items():
+        for channel, name in enumerate(["blue", "green", "red"]):
+            (folder / split / name).mkdir(parents=True)
+            for index in range(count):
+                image = random.integers(0, 90, (40, 50, 3)) + 160 * np.eye(3)[channel]
+                cv2.imwrite(str(folder / split / name / f"{index}.png"), image.astype(np.uint8))
+    return folder
+
+
+def test_the_three_stages_each_start_from_the_one_before(colours, shapes, tmp_path, capsys):
+    small = "--model.width 0.03 --batch-size 11 --augment.rotate 0"
+    long = f"{small} --epochs 25 --validate-every 25"
+    run(f"train --config darknet19 --data {colours} --image-size 64 {long} --out {tmp_path}/1")
+    run(f"eval --weights {tmp_path}/1 --data {colours} --json {tmp_path}/scores.json")
+    scores = json.loads((tmp_path / "scores.json").read_text())
+    assert (scores["top1"], scores["top5"], scores["images"]) == (1, 1, 9)
+    run(f"predict --weights {tmp_path}/1 {colours}/val/red/0.png --out {tmp_path}/found --draw")
+    record = json.loads((tmp_path / "found/detections.jsonl").read_text())
+    assert record["names"][0] == "red" and sum(record["scores"]) == pytest.approx(1, abs=1e-4) and "boxes" not in record
+
+    # At a rate of almost nothing, a stage ends with the weights that it started from.
+    still = f"{small} --epochs 1 --optimiser.rate 1e-12 --image-size 96"
+    run(f"train --config darknet19-448 --data {colours} --weights {tmp_path}/1 {still} --out {tmp_path}/2")
+    run(f"train --config yolov2 --data {shapes} --weights {tmp_path}/2 {still} --out {tmp_path}/3")
+    first, second, third = (read_weights(tmp_path / stage).variables["params"] for stage in "123")
+    assert_close([second, third["backbone"]], [first, first["backbone"]], 1e-6)
+    assert "Loaded 18 of the 22 convs before the head. Made anew: the other 4, and the head" in capsys.readouterr().err
+
+
+def test_a_cfg_model_trains_at_many_scales_and_goes_back_to_darknet(shapes, tmp_path, capsys, monkeypatch):
+    path, compiled = write_darknet(tmp_path), []
+
+    def count_traces(self, outputs, *rest, loss=DetectionObjective.loss):
+        compiled.append(outputs[0].grid)
+        return loss(self, outputs, *rest)
+
+    monkeypatch.setattr(DetectionObjective, "loss", count_traces)
+    flags = "--epochs 60 --validate-every 30 --batch-size 11 --multi-scale --size-range [1,1.5]"
+    run(f"train --weights {path} --data {shapes} {flags} --out {tmp_path}/run")
+    said = capsys.readouterr().err
+    assert sorted(compiled) == [(4, 4), (6, 6)] and "at 64, 96 px" in said
+    assert said.count("learning_rate=0.001: the optimiser is as stated above") == said.count("blur=1") == 1
+    first, *_, last = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
+    assert sum(last["loss"].values()) < 0.7 * sum(first["loss"].values())
+
+    run(f"convert --weights {tmp_path}/run --out {tmp_path}/trained.weights")
+    ours, darknets = (yolo_jax.load(tmp_path / name, score=0.01) for name in ("run", "trained.weights"))
+    assert darknets.classes == ("rectangle", "ellipse", "triangle") and ours.apply(IMAGE).valid.any()
+    assert_close(darknets.apply(IMAGE), ours.apply(IMAGE), 0)
+
+
+def test_a_cfgs_training_keys_are_followed_unless_a_flag_says_otherwise(shared):
+    config = config_without_recipe({"cfg": shared / "darknet/yolov4.cfg", "augment.hue": 0})
+    assert (config.image_size, config.multi_scale, config.augment.mosaic, config.augment.hue) == (608, True, 0.5, 0)
+    assert (config.loss.anchor_iou, config.augment.saturation, config.norm.epsilon) == (0.213, 0.5, 1e-5)
+    config = config_without_recipe({"cfg": shared / "darknet/yolov2-tiny.cfg"})
+    assert (config.loss.rescore, config.loss.object_weight, config.augment.jitter) == (False, 5, 0.2)
+    assert config_without_recipe({"cfg": shared / "darknet/darknet19_448.cfg"}).task == "classification"
+
+
+def test_published_weights_start_our_model_and_the_cfgs_alike(shared, tmp_path):
+    path, names = shared / "weights/yolov4-tiny.weights", shared / "darknet/coco.names"
+    oracle, classes = np.load(shared / "oracles/forward_yolov4-tiny.npz"), ("dog", "person")
+    for cfg in (None, shared / "darknet/yolov4-tiny.cfg"):
+        spec, variables = start_of(yolo_jax.load_config("yolov4-tiny", weights=path, cfg=cfg, names=names), classes)
+        fine, _ = build_model(spec).apply(variables, oracle["image"][None] / 255, train=False)
+        assert_close(fine.raw[0], oracle["head1"].reshape(16, 20, 3, 85)[..., [0, 1, 2, 3, 4, 5 + 16, 5]])
+        assert (spec.architecture.family, spec.resize) == ("cfg" if cfg else "yolov4-tiny", "stretch")
+
+        (tmp_path / "yolov4-tiny.conv.29").write_bytes(path.read_bytes()[: 20 + 4 * 4_947_424])
+        config = yolo_jax.load_config("yolov4-tiny", weights=tmp_path / "yolov4-tiny.conv.29", cfg=cfg)
+        whole, partial = arrays_of(variables), arrays_of(start_of(config, classes)[1])
+        assert sum(whole[name].size for name in whole if np.array_equal(whole[name], partial[name])) == 4_947_424
+
+
+@pytest.mark.parametrize("family", ["yolov5", "yolov4", "yolov4-tiny", "yolov2-tiny"])
+def test_any_backbone_can_be_pre_trained(family):
+    spec = ModelSpec(Model(family, 0.1, 0.05), ("a", "b"), 64)
+    classifier = randomly_filled(dataclasses.replace(spec, task="classification"))
+    check_weights(build_model(spec), spec, classifier, "")
+    check_weights(build_model(classifier.spec), classifier.spec, randomly_filled(spec), "")
+    needed = arrays_of(randomly_filled(spec).variables)
+    assert {name for name in needed if "/backbone/" in name} == {
+        name for name in arrays_of(classifier.variables) if not is_head(name)
+    }
+
+
+def test_weights_of_another_model_are_refused(tmp_path):
+    path = write_darknet(tmp_path)
+    with pytest.raises(UserError, match="recipe is for YOLOv5"):
+        start_of(yolo_jax.load_config("yolov5n", weights=path))
+    yolo_jax.weights.save_model(tmp_path / "small.npz", read_weights(path))
+    (tmp_path / "wider.cfg").write_text(SMALL_CFG.replace("filters=16", "filters=24"))
+    with pytest.raises(UserError, match="doesn't fit the model"):
+        start_of(yolo_jax.load_config("yolov4", weights=tmp_path / "small.npz", cfg=tmp_path / "wider.cfg"))
+
+
+def test_anchors_are_refitted_only_when_they_fit_badly_and_were_not_given(caplog):
+    split, spec = generate_shapes(40, 0), ModelSpec(Model("yolov4-tiny"), ("a",), 32, "stretch")  # boxes of 6 to 14 px
+    with caplog.at_level("INFO", "yolo_jax"):
+        refitted = np.array(checked_anchors(spec, split, may_refit=True))
+        assert checked_anchors(spec, split, may_refit=False) == spec.anchors
+        assert checked_anchors(dataclasses.replace(spec, image_size=256), split, may_refit=True) == spec.anchors
+    assert refitted.shape == (2, 3, 2) and 6 <= refitted.min() < refitted.max() <= 14
+    assert all(
+        words in line for words, line in zip(["refitted", "you gave", "fit the data"], caplog.messages, strict=True)
+    )
+
+
+def test_the_anchors_command(shared, tmp_path, capsys):
+    run(f"anchors --data {shared}/data/bccd --config yolov2 --image-size 320 -k 3 --out {tmp_path}")
+    found = json.loads((tmp_path / "anchors.json").read_text())
+    # The images are 640 × 480, so a letterbox halves them. Most boxes are red cells of about 105 × 100 px.
+    platelets, *others = found["anchors"][0]
+    assert platelets == pytest.approx([20, 20], rel=0.1) and np.mean(others, axis=0) == pytest.approx([55, 52], rel=0.1)
+    assert found["mean_iou_by_k"]["1"] < found["mean_iou"] < found["mean_iou_by_k"]["9"]
+    flag = capsys.readouterr().out.split("'")[-2]
+    assert json.loads(flag) == found["anchors"] and cv2.imread(str(tmp_path / "anchors.png")).shape[1] > 500
