@@ -1,4 +1,4 @@
-"""The `yolov5` package from PyPI, in an environment of its own. It is only ever run, as a black box."""
+"""Peers from PyPI, each in an environment of its own. `yolov5` is only ever run, as a black box."""
 
 import argparse
 import os
@@ -13,20 +13,26 @@ from harness import ROOT, Command
 REQUIREMENTS = ["yolov5==7.0.14", "huggingface-hub<0.25", "setuptools<80", "numpy<2.4"]
 
 
-def add_peer_flag(parser: argparse.ArgumentParser) -> None:
+def add_peer_flag(parser: argparse.ArgumentParser, folder: str = "yolov5") -> None:
     parser.add_argument(
         "--peer",
         type=lambda text: Path(text).absolute(),
-        default=ROOT / "benchmarks/.peer",
+        default=ROOT / "benchmarks/.peer" / folder,
         help="the peer's virtual environment; made if it is absent",
     )
 
 
-def prepare_peer(environment: Path, scratch: Path) -> Path:
-    """Install it if need be, and turn off its calls to the network. Gives its Python."""
-    if not (environment / "bin/yolov5").exists():
+def install(environment: Path, requirements: list[str], module: str) -> Path:
+    """Unless `module` is there already. Gives the environment's Python."""
+    if not any(environment.glob(f"lib/*/site-packages/{module}")):
         subprocess.run([sys.executable, "-m", "venv", environment], check=True)
-        subprocess.run([environment / "bin/pip", "install", "--quiet", *REQUIREMENTS], check=True)
+        subprocess.run([environment / "bin/pip", "install", "--quiet", *requirements], check=True)
+    return environment / "bin/python"
+
+
+def prepare_peer(environment: Path, scratch: Path) -> Path:
+    """Install `yolov5` if need be, and turn off its calls to the network. Gives its Python."""
+    python = install(environment, REQUIREMENTS, "yolov5")
     # It downloads this font unless it finds one, and its checkpoints are whole pickled modules.
     shutil.copy(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), scratch / "Arial.ttf")
     os.environ.update(
@@ -37,7 +43,7 @@ def prepare_peer(environment: Path, scratch: Path) -> Path:
             "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1",
         }
     )
-    return environment / "bin/python"
+    return python
 
 
 def peer_training(python: Path, data: Path, weights: Path, epochs: int, out: Path) -> Command:
