@@ -152,7 +152,9 @@ class Config(Settings):
     cfg: Annotated[
         Place | None, "a Darknet cfg, or a recipe that describes the .weights (default: the cfg of their name)"
     ] = None
-    names: Annotated[Place | None, "the class names of .weights (default: the .names file of their name)"] = None
+    names: Annotated[Place | None, "class names, for .weights (default: the .names of their name) or nameless data"] = (
+        None
+    )
     out: Annotated[Place | None, "the run's folder (default: one in runs/, named after the settings)"] = None
     epochs: Annotated[Count, "passes over the training split"] = 100
     image_size: Annotated[ImageSize, "side of the square input; a multiple of 32"] = 640

@@ -22,8 +22,14 @@ _adapter: Any = functools.cache(pydantic.TypeAdapter)
 
 def load_config(recipe: epath.PathLike = "yolov5n", overrides: Mapping[str, Any] | None = None, **more: Any) -> Config:
     """A built-in recipe or a YAML file, then overrides: `load_config("yolov5s", {"augment.flip": 0}, epochs=30)`."""
-    settings = _read_recipe(str(recipe), epath.Path("."), ())
-    return validate(Config, nest(settings | flatten({**(overrides or {}), **more})), "settings")
+    return validate(Config, nest(read_recipe(recipe) | flatten({**(overrides or {}), **more})), "settings")
+
+
+def read_recipe(recipe: epath.PathLike) -> dict[str, Any]:
+    """The settings that a recipe and its parents state, under dotted keys."""
+    if str(recipe).lower().endswith(".cfg"):
+        raise UserError(f"{recipe} is a Darknet cfg, not a recipe. Give it as --cfg.")
+    return _read_recipe(str(recipe), epath.Path("."), ())
 
 
 def is_recipe(name: str) -> bool:

@@ -126,3 +126,15 @@ def test_a_model_of_stride_64_pads_to_it_and_refuses_other_sizes():
     assert jax.device_get(Detector(weights, Inference(score=0, iou=1)).apply(np.zeros((70, 60, 3)))).valid.sum() == 4
     with pytest.raises(UserError, match="multiple of 64"):
         Detector(weights, Inference(image_size=96))
+
+
+@pytest.mark.parametrize("new_coords", [0, 1])
+def test_a_yolo_layer_is_decoded_in_pixels(new_coords):
+    output = conv(6, stride=32, activation="logistic" if new_coords else "linear", batch_normalize=0)
+    text = f"{NET}{output}[yolo]\nclasses=1\nnum=2\nmask=1\nanchors=1,1,20,30\nscale_x_y=1.5\nnew_coords={new_coords}"
+    spec, variables = randomly_filled(ModelSpec.from_cfg(text, ""))
+    (level,) = build_model(spec).apply(variables, np.zeros((1, 32, 64, 3)), train=False)
+    t = variables["params"]["head0"]["bias"]
+    centre = (1.5 * expit(t[:2]) - 0.25 + np.array([1, 0])) * 32
+    size = (4 * expit(t[2:4]) ** 2 if new_coords else np.exp(t[2:4])) * [20, 30]
+    assert_close(level.boxes()[0, 1] * 32, np.concatenate([centre - size / 2, centre + size / 2]))

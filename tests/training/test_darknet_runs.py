@@ -1,7 +1,9 @@
 import dataclasses
 import json
+from functools import partial
 
 import cv2
+import jax
 import numpy as np
 import pytest
 from flax import traverse_util
@@ -10,12 +12,13 @@ from samples import SMALL_CFG, assert_close, randomly_filled, write_darknet
 import yolo_jax
 from yolo_jax.cli import main
 from yolo_jax.config import Model
+from yolo_jax.data.classes import match_classes, pair_classes
 from yolo_jax.data.shapes import generate_shapes
 from yolo_jax.errors import UserError
 from yolo_jax.models import ModelSpec, build_model, is_head
 from yolo_jax.training.anchors import checked_anchors
 from yolo_jax.training.detection import DetectionObjective
-from yolo_jax.training.origin import config_without_recipe, model_spec, read_origin
+from yolo_jax.training.origin import choose_config, model_spec, read_origin
 from yolo_jax.training.start import check_weights, first_variables
 from yolo_jax.weights import read_weights
 
@@ -93,12 +96,12 @@ def test_a_cfg_model_trains_at_many_scales_and_goes_back_to_darknet(shapes, tmp_
 
 
 def test_a_cfgs_training_keys_are_followed_unless_a_flag_says_otherwise(shared):
-    config = config_without_recipe({"cfg": shared / "darknet/yolov4.cfg", "augment.hue": 0})
+    config = choose_config(None, {"cfg": shared / "darknet/yolov4.cfg", "augment.hue": 0})
     assert (config.image_size, config.multi_scale, config.augment.mosaic, config.augment.hue) == (608, True, 0.5, 0)
     assert (config.loss.anchor_iou, config.augment.saturation, config.norm.epsilon) == (0.213, 0.5, 1e-5)
-    config = config_without_recipe({"cfg": shared / "darknet/yolov2-tiny.cfg"})
+    config = choose_config(None, {"cfg": shared / "darknet/yolov2-tiny.cfg"})
     assert (config.loss.rescore, config.loss.object_weight, config.augment.jitter) == (False, 5, 0.2)
-    assert config_without_recipe({"cfg": shared / "darknet/darknet19_448.cfg"}).task == "classification"
+    assert choose_config(None, {"cfg": shared / "darknet/darknet19_448.cfg"}).task == "classification"
 
 
 def test_published_weights_start_our_model_and_the_cfgs_alike(shared, tmp_path):
@@ -112,8 +115,8 @@ def test_published_weights_start_our_model_and_the_cfgs_alike(shared, tmp_path):
 
         (tmp_path / "yolov4-tiny.conv.29").write_bytes(path.read_bytes()[: 20 + 4 * 4_947_424])
         config = yolo_jax.load_config("yolov4-tiny", weights=tmp_path / "yolov4-tiny.conv.29", cfg=cfg)
-        whole, partial = arrays_of(variables), arrays_of(start_of(config, classes)[1])
-        assert sum(whole[name].size for name in whole if np.array_equal(whole[name], partial[name])) == 4_947_424
+        whole, part = arrays_of(variables), arrays_of(start_of(config, classes)[1])
+        assert sum(whole[name].size for name in whole if np.array_equal(whole[name], part[name])) == 4_947_424
 
 
 @pytest.mark.parametrize("family", ["yolov5", "yolov4", "yolov4-tiny", "yolov2-tiny"])
@@ -159,3 +162,63 @@ def test_the_anchors_command(shared, tmp_path, capsys):
     assert found["mean_iou_by_k"]["1"] < found["mean_iou"] < found["mean_iou_by_k"]["9"]
     flag = capsys.readouterr().out.split("'")[-2]
     assert json.loads(flag) == found["anchors"] and cv2.imread(str(tmp_path / "anchors.png")).shape[1] > 500
+
+
+def test_a_run_goes_on_with_its_own_anchors_unless_its_cfg_was_edited(tmp_path):
+    spec, variables = read_weights(write_darknet(tmp_path))
+    trained = dataclasses.replace(spec.with_anchors((((3, 4), (5, 6)), ((7, 8), (9, 9)))), resize="letterbox")
+    yolo_jax.weights.save_model(tmp_path / "run.npz", yolo_jax.weights.Weights(trained, variables))
+    (tmp_path / "edited.cfg").write_text(SMALL_CFG.replace("anchors=8,8", "anchors=6,7"))
+    same, edited = (
+        start_of(choose_config(None, {"weights": tmp_path / "run.npz", "cfg": tmp_path / name, "names": "stale"}))[0]
+        for name in ("small.cfg", "edited.cfg")
+    )
+    assert (same.anchors, same.resize, edited.anchors[0][0]) == (trained.anchors, "letterbox", (6, 7))
+
+
+def test_settings_that_name_no_recipe_get_the_one_of_their_model(shared, tmp_path):
+    (tmp_path / "mine.yaml").write_text(f"cfg: {write_darknet(tmp_path).with_suffix('.cfg')}\nepochs: 3")
+    config = choose_config(tmp_path / "mine.yaml", {})
+    assert (config.epochs, config.image_size, config.norm.epsilon, config.augment.kind) == (3, 64, 1e-5, "yolov4")
+    config = choose_config(None, {"weights": shared / "weights/yolov4-tiny.weights", "model.family": "yolov4-tiny"})
+    assert (config.model.width, config.image_size) == (1, 416)
+    assert choose_config(None, {"task": "classification", "model.family": "yolov5"}).model == Model()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--cfg yolov4-tiny", "use --config"),
+        ("--config small.cfg", "Give it as --cfg"),
+        ("--cfg small.cfg --model.activation hardswish", "Darknet has no hardswish"),
+        ("--cfg small.cfg --model.width 0.5", "edit the cfg"),
+        ("--config yolov2 --model.anchors [[[1,2]],[[3,4]]]", "has 2 levels, and the model has 1"),
+        ("--config yolov2 --loss.box-update darknet", "YOLOv4's loss with CIoU"),
+    ],
+)
+def test_settings_that_could_not_act_are_refused(shapes, tmp_path, monkeypatch, capsys, flags, message):
+    monkeypatch.chdir(tmp_path)
+    write_darknet(tmp_path)
+    assert main(f"train --data {shapes} {flags}".split()) == 1
+    assert message in capsys.readouterr().err and not (tmp_path / "runs").exists()
+
+
+def test_numbers_are_not_taken_for_class_names():
+    eighty, named = [str(index) for index in range(80)], ["cat", "dog"]
+    assert pair_classes(["0", "1"], eighty).tolist() == [-1, -1]
+    assert pair_classes(["0", "1"], named).tolist() == pair_classes(named, ["0", "1"]).tolist() == [0, 1]
+    with pytest.raises(UserError, match="Give it names with --names"):
+        match_classes(eighty, ["0", "1"], "data")
+
+
+@pytest.mark.parametrize("family", ["yolov2", "yolov4", "cfg"])
+def test_bfloat16_gives_float32_outputs_near_the_exact_ones(family):
+    spec = ModelSpec.from_cfg(SMALL_CFG, "") if family == "cfg" else ModelSpec(Model(family, 0.1, 0.05), ("a",))
+    low, exact = (
+        jax.jit(partial(build_model(spec, precision=precision).apply, train=False))(
+            randomly_filled(spec).variables, IMAGE
+        )
+        for precision in ("bfloat16", "float32")
+    )
+    assert {level.raw.dtype.name for level in low} == {"float32"}
+    assert_close(low, exact, 0.08)

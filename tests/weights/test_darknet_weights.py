@@ -10,6 +10,7 @@ from yolo_jax.config import Model
 from yolo_jax.errors import UserError
 from yolo_jax.models import ModelSpec, build_model
 from yolo_jax.weights import read_weights, save_model
+from yolo_jax.weights.darknet import encode_darknet_weights
 from yolo_jax.weights.darknet_files import write_darknet_model
 from yolo_jax.weights.loading import read_first_weights
 
@@ -46,7 +47,7 @@ def test_the_cfg_and_names_are_found_beside_a_snapshot_and_may_come_from_windows
     (tmp_path / "small.names").write_text("one")
     with pytest.raises(UserError, match=r"small\.names has 1 names, and .* has 2 classes"):
         read_weights(path)
-    with pytest.raises(UserError, match="Give --cfg"):
+    with pytest.raises(UserError, match="no cfg of its name"):
         read_weights(path.rename(tmp_path / "other.weights"))
 
 
@@ -98,3 +99,13 @@ def test_convert_replaces_nothing_and_needs_a_cfg(tmp_path, capsys):
     save_model(tmp_path / "own.npz", randomly_filled(ModelSpec(Model("yolov2-tiny", width=0.05), ("a",))))
     assert main(f"convert --weights {tmp_path}/own.npz --out {tmp_path}/own.weights".split()) == 1
     assert "Train it with --cfg" in capsys.readouterr().err
+
+
+def test_a_recipe_stands_for_a_cfg_only_where_its_anchors_can_be_right(tmp_path):
+    (tmp_path / "mine.yaml").write_text("extends: yolov2-tiny\nmodel: {width: 0.05}")
+    weights = randomly_filled(ModelSpec(Model("yolov2-tiny", 1, 0.05), ("a", "b", "c")))
+    (tmp_path / "own.weights").write_bytes(encode_darknet_weights(weights))
+    with pytest.raises(UserError, match="has 3 classes, so it is not the published yolov2-tiny"):
+        read_weights(tmp_path / "own.weights", tmp_path / "mine.yaml")
+    (tmp_path / "stated.yaml").write_text(f"extends: mine.yaml\nmodel: {{anchors: {[[[9, 9]] * 5]}}}")
+    assert read_weights(tmp_path / "own.weights", tmp_path / "stated.yaml").spec.classes == ("0", "1", "2")

@@ -13,7 +13,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_data(parser)
     parser.add_argument("--split", help="(default: the images that a run trains on)")
     parser.add_argument("--config", help="the recipe whose levels, size and resizing to use (default: yolov5n)")
-    parser.add_argument("--cfg", help="a Darknet cfg, in place of a recipe")
+    parser.add_argument("--cfg", help="a Darknet cfg, as for `train`")
     parser.add_argument("--image-size", help="(default: the model's)")
     parser.add_argument("-k", "--count", type=int, help="how many anchors (default: as many as the model has)")
     parser.add_argument(
@@ -27,18 +27,15 @@ def run(arguments: argparse.Namespace) -> None:
 
     from yolo_jax.data.box_sizes import box_sizes
     from yolo_jax.data.sources import open_dataset
-    from yolo_jax.models import ModelSpec
     from yolo_jax.ops.clustering import cluster_sizes, distinct_sizes, into_levels, measure_fit
-    from yolo_jax.recipes import load_config
     from yolo_jax.report.plots import save_clusters
-    from yolo_jax.weights.darknet_files import read_cfg
+    from yolo_jax.training.origin import choose_config, model_spec, read_origin
 
-    config = load_config(
-        arguments.config or "yolov5n", {"image_size": arguments.image_size} if arguments.image_size else {}
-    )
-    spec = read_cfg(arguments.cfg) if arguments.cfg else ModelSpec.from_config(config, ())
-    if spec.task != "detection":
-        raise UserError(f"{arguments.cfg or arguments.config} is a classifier, which has no anchors. Name a detector.")
+    given = {name: value for name in ("cfg", "image_size") if (value := getattr(arguments, name))}
+    config = choose_config(arguments.config, given)
+    if config.task != "detection":
+        raise UserError(f"{arguments.config or arguments.cfg} is a classifier, which has no anchors. Name a detector.")
+    spec = model_spec(config, (), read_origin(config), None)
     counts = [len(level) for level in spec.anchors]
     if arguments.count is not None:
         if not len(counts) <= arguments.count <= MOST_ANCHORS:
@@ -47,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     dataset, k = open_dataset(arguments.data, arguments.data_dir), sum(counts)
     split = dataset.for_evaluation(arguments.split) if arguments.split else dataset.for_training()[0]
-    shape = spec.input_shape(config.image_size if arguments.image_size else None)
+    shape = spec.input_shape()
     sizes, current = box_sizes(split, shape, spec.resize), np.concatenate(spec.anchors)
     clusters = {each: cluster_sizes(sizes, each) for each in sorted({*range(1, LONGEST_CURVE + 1), k})}
     curve = {each: measure_fit(sizes, anchors).mean_iou for each, anchors in clusters.items()}

@@ -9,6 +9,7 @@ import typing
 from yolo_jax.cli.flags import add_data, add_settings, add_weights, given_settings
 from yolo_jax.cli.process import cache_compilations
 from yolo_jax.config import EVALUATION, Inference, Metric
+from yolo_jax.errors import UserError
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +37,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     settings = dataclasses.asdict(EVALUATION) | given_settings(arguments, Inference)
     model = load(arguments.weights, cfg=arguments.cfg, names=arguments.names, **settings)
+    if model.spec.task != "detection" and arguments.metric != "coco":
+        raise UserError(f"{arguments.weights} is a classifier, and is scored by top-1 and top-5. Leave out --metric.")
     opener = open_dataset if model.spec.task == "detection" else open_classified
     split = opener(arguments.data, arguments.data_dir).for_evaluation(arguments.split)
     if arguments.metric == "coco":

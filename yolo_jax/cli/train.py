@@ -18,14 +18,11 @@ def run(arguments: argparse.Namespace) -> None:
     use_a_device_per_core()
     cache_compilations()
 
-    from yolo_jax.recipes import load_config
     from yolo_jax.training import train
     from yolo_jax.training.demo import with_demo_data
-    from yolo_jax.training.origin import config_without_recipe
+    from yolo_jax.training.origin import choose_config
 
     settings = given_settings(arguments, Config)
-    if arguments.config or not settings.keys() & {"data", "weights", "cfg", "task", "model.family"}:
-        config = load_config(arguments.config or "demo", settings)
-    else:
-        config = config_without_recipe(settings)
+    is_demo = not settings.keys() & {"data", "weights", "cfg", "task", "model.family"}
+    config = choose_config(arguments.config or ("demo" if is_demo else None), settings)
     train(config if config.data else with_demo_data(config))

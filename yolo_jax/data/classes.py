@@ -29,22 +29,26 @@ def find_classes(wanted: Sequence[str], among: Sequence[str]) -> Int[np.ndarray,
     return np.array([exact.get(name, aliased.get(DARKNET_SPELLINGS.get(name, name), -1)) for name in wanted], int)
 
 
-def known_classes(data: Sequence[str], model: Sequence[str]) -> Int[np.ndarray, "data"]:
-    """For fine-tuning: each of the dataset's classes among the model's, or −1."""
-    by_position = len(model) == len(data) and _are_nameless(model)
-    return np.arange(len(data)) if by_position else find_classes(data, model)
+def pair_classes(wanted: Sequence[str], among: Sequence[str]) -> Int[np.ndarray, "wanted"]:
+    """Like `find_classes`. But "0", "1", … are no names: they pair by position if the counts agree, or not at all."""
+    if are_nameless(wanted) or are_nameless(among):
+        return np.arange(len(wanted)) if len(wanted) == len(among) else np.full(len(wanted), -1)
+    return find_classes(wanted, among)
 
 
 def match_classes(model: Sequence[str], data: Sequence[str], origin: str) -> Int[np.ndarray, "model"]:
     """For each of the model's classes, its position among the dataset's; −1 where the dataset doesn't label it."""
-    positions = find_classes(model, data)
+    positions = pair_classes(model, data)
     unknown = [data[index] for index in np.setdiff1d(np.arange(len(data)), positions)]
-    if unknown and len(model) == len(data) and (_are_nameless(model) or _are_nameless(data)):
-        logger.info(
-            "The %s has no class names, so classes are matched by position.",
-            "model" if _are_nameless(model) else "dataset",
-        )
-        return np.arange(len(model))
+    if are_nameless(model) or are_nameless(data):
+        nameless = "model" if are_nameless(model) else "dataset"
+        if unknown:
+            raise UserError(
+                f"{origin} has {len(data)} classes ({', '.join(data)}) and the model {len(model)}, and the {nameless} "
+                f"has no class names to match them by. Give it names{' with --names' * (nameless == 'model')}."
+            )
+        if are_nameless(model) != are_nameless(data):
+            logger.info("The %s has no class names, so classes are matched by position.", nameless)
     if unknown:
         raise UserError(
             f"{origin} has classes that the model lacks: {', '.join(unknown)}. The model has: {', '.join(model)}. "
@@ -55,5 +59,5 @@ def match_classes(model: Sequence[str], data: Sequence[str], origin: str) -> Int
     return positions
 
 
-def _are_nameless(classes: Sequence[str]) -> bool:
+def are_nameless(classes: Sequence[str]) -> bool:
     return all(name == str(index) for index, name in enumerate(classes))

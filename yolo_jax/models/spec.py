@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from yolo_jax.config import DARKNET_EPSILON, Anchors, Config, Model, Resize, Task
+from yolo_jax.config import DARKNET_EPSILON, Anchors, Auto, Config, Model, Resize, Task
 from yolo_jax.errors import UserError
 from yolo_jax.models.darknet.graph import Graph, read_graph
 
@@ -65,7 +65,7 @@ class ModelSpec:
     @classmethod
     def from_config(cls, config: Config, classes: tuple[str, ...], cfg: str | None = None) -> "ModelSpec":
         """The model that a recipe describes, or that it makes of a cfg's layers."""
-        architecture = dataclasses.replace(config.model, family="cfg", depth=1.0, width=1.0) if cfg else config.model
+        architecture = dataclasses.replace(config.model, family="cfg") if cfg else config.model
         spec = cls(architecture, classes, config.image_size, epsilon=config.norm.epsilon, task=config.task, cfg=cfg)
         return dataclasses.replace(spec, resize=spec.traits.resize if config.resize == "auto" else config.resize)
 
@@ -77,7 +77,7 @@ class ModelSpec:
     def anchors(self) -> Anchors:
         return self.traits.anchors if self.architecture.anchors == "auto" else self.architecture.anchors
 
-    def with_anchors(self, anchors: Anchors) -> "ModelSpec":
+    def with_anchors(self, anchors: Anchors | Auto) -> "ModelSpec":
         return dataclasses.replace(self, architecture=dataclasses.replace(self.architecture, anchors=anchors))
 
     def input_shape(self, long_side: int | None = None) -> tuple[int, int]:

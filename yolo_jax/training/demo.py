@@ -6,12 +6,15 @@ import logging
 from yolo_jax.config import Config
 from yolo_jax.data.convert import write_tfds
 from yolo_jax.data.shapes import generate_shapes
+from yolo_jax.errors import UserError
 from yolo_jax.machine import cache_folder
 
 logger = logging.getLogger(__name__)
 
 
 def with_demo_data(config: Config) -> Config:
+    if config.task != "detection":
+        raise UserError("The demo's data is for detection. Name a dataset of classified images with --data.")
     folder = cache_folder() / "demo" / "shapes"
     logger.info("No --data, so this run is on the demo's generated shapes, in %s", folder)
     if not folder.exists():

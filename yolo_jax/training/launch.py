@@ -12,18 +12,19 @@ from etils import epath
 
 from yolo_jax.config import Config
 from yolo_jax.data.checking import check_images
-from yolo_jax.data.classes import known_classes
+from yolo_jax.data.classes import are_nameless, pair_classes
 from yolo_jax.data.example import Split
 from yolo_jax.data.loader import Loader, label_counts
 from yolo_jax.data.sampling import Partners, Sampler
 from yolo_jax.data.sources import open_classified, open_dataset
+from yolo_jax.data.sources.yolo import read_names
 from yolo_jax.errors import UserError
 from yolo_jax.evaluation.coco import warn_of_dense_images
 from yolo_jax.evaluation.evaluate import check_scorable
 from yolo_jax.losses import Assigner, BoxLoss, DetectionLoss
 from yolo_jax.models import ModelBuilder, ModelSpec, build_model, initialise
 from yolo_jax.models.darknet.graph import read_graph
-from yolo_jax.recipes import load_config, validate
+from yolo_jax.recipes import validate
 from yolo_jax.report.plots import save_curves
 from yolo_jax.report.progress import describe_scores
 from yolo_jax.training.anchors import checked_anchors
@@ -37,7 +38,7 @@ from yolo_jax.training.image_task import ImageTask
 from yolo_jax.training.loop import Loop
 from yolo_jax.training.losses import build_loss
 from yolo_jax.training.optimiser import Optimiser
-from yolo_jax.training.origin import config_without_recipe, model_spec, read_origin
+from yolo_jax.training.origin import choose_config, model_spec, read_origin
 from yolo_jax.training.run_folder import RunFolder
 from yolo_jax.training.scaling import describe_scaling, resolve_auto, training_sizes
 from yolo_jax.training.start import check_weights, first_variables
@@ -64,7 +65,7 @@ def train(
 ) -> Result:
     """Start the run that a Config, its settings or a recipe describes, or resume it. Each keyword replaces one part."""
     if not isinstance(config, Config):
-        config = config_without_recipe(config) if isinstance(config, Mapping) else load_config(config)
+        config = choose_config(None, config) if isinstance(config, Mapping) else choose_config(config, {})
     config = validate(Config, config, "config")
     if config.data is None:
         raise UserError("The config names no data. Set `data` to a dataset.")
@@ -149,6 +150,11 @@ def _run(
 def _open_splits(config: Config) -> tuple[Split, Split]:
     opener = open_dataset if config.task == "detection" else open_classified
     training, validation = opener(str(config.data), config.data_dir).for_training()
+    if config.names and are_nameless(training.classes):
+        names = tuple(read_names(epath.Path(config.names).expanduser()))
+        if len(names) == len(training.classes):
+            logger.info("The dataset has no class names, so it takes those of %s.", config.names)
+            training, validation = (dataclasses.replace(split, classes=names) for split in (training, validation))
     check_scorable(validation)
     if config.metric == "coco":
         warn_of_dense_images(validation)
@@ -159,7 +165,7 @@ def _new_share(spec: ModelSpec, weights: Weights | None) -> float | None:
     """None if convs before the head may be new: they need the whole rate."""
     if weights is None or not weights.has_head or weights.spec.task != spec.task:
         return None
-    return float(np.mean(known_classes(spec.classes, weights.spec.classes) < 0))
+    return float(np.mean(pair_classes(spec.classes, weights.spec.classes) < 0))
 
 
 def _partners(config: Config) -> Partners:

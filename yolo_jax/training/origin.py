@@ -4,14 +4,17 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from etils import epath
+
 from yolo_jax.config import Config
 from yolo_jax.errors import UserError
 from yolo_jax.models import ModelSpec
-from yolo_jax.recipes import flatten, load_config
+from yolo_jax.models.darknet.graph import DARKNET_ACTIVATIONS
+from yolo_jax.recipes import flatten, load_config, read_recipe
 from yolo_jax.training.cfg_settings import settings_from_cfg
 from yolo_jax.weights import Weights
 from yolo_jax.weights.darknet_files import read_cfg
-from yolo_jax.weights.loading import read_first_weights
+from yolo_jax.weights.loading import is_archive, read_first_weights
 
 
 class Origin(NamedTuple):
@@ -22,54 +25,79 @@ class Origin(NamedTuple):
 def read_origin(config: Config) -> Origin:
     weights = assumed = None
     if config.model.family not in ("yolov5", "cfg"):  # a .weights with no cfg is taken to be of the recipe's model
-        model = dataclasses.replace(config.model, anchors="auto")
-        assumed = ModelSpec.from_config(dataclasses.replace(config, model=model), ("0",))
+        assumed = ModelSpec.from_config(config, ("0",)).with_anchors("auto")
     if config.weights:
         weights = read_first_weights(config.weights, config.cfg, config.names, assumed)
     return Origin(weights, read_cfg(config.cfg) if config.cfg else weights.spec if weights else None)
 
 
-def config_without_recipe(settings: Mapping[str, Any]) -> Config:
-    """The recipe that suits `weights` or `cfg`; over it, what they say of themselves; and over that, `settings`."""
-    settings = flatten(settings)
+def choose_config(recipe: epath.PathLike | None, overrides: Mapping[str, Any]) -> Config:
+    """A recipe and then overrides. If the recipe names no model, both go over the one that suits `weights` or `cfg`,
+    and over what those say of themselves."""
+    stated = read_recipe(recipe) if recipe else {}
+    if recipe and stated.get("model.family", "cfg") != "cfg":
+        return load_config(recipe, overrides)
+    settings = stated | flatten(overrides)
     given = load_config("yolov5n", settings)
+    given = _for_family(given.model.family, given.task, settings)
     if (spec := read_origin(given).described) is None:
-        return load_config(_recipe_for(given.model.family, given.task), settings)
+        return given
     task = given.task if "task" in settings else spec.task
-    family = spec.traits.loss if spec.cfg else spec.architecture.family
     inherited: dict[str, Any] = {f"model.{name}": value for name, value in vars(spec.architecture).items()}
     inherited |= {"model.anchors": "auto", "norm.epsilon": spec.epsilon}
     if task == spec.task:
         inherited |= {"image_size": 32 * -(-spec.image_size // 32), **(settings_from_cfg(spec) if spec.cfg else {})}
-    return load_config(_recipe_for(family, task), inherited | settings)
+    return _for_family(spec.traits.loss if spec.cfg else spec.architecture.family, task, inherited | settings)
 
 
 def model_spec(config: Config, classes: tuple[str, ...], origin: Origin, builder: str | None) -> ModelSpec:
-    """A cfg gives the layers if it is for this task, and otherwise the recipe does. What the recipe leaves open is as
-    the weights were trained."""
-    weights, described = origin
-    same_task = described if described and described.task == config.task else None
-    cfg = same_task.cfg if same_task else None
-    if cfg is None and config.model.family == "cfg":
-        raise UserError(f"No cfg describes a model for {config.task}. Give one as --cfg, or a recipe as --config.")
-    if cfg is None and config.cfg and not weights:
-        raise UserError(f"--cfg {config.cfg} gives no layers for {config.task}. Leave it out, or change --task.")
-    if cfg and config.model.family == "yolov5":
-        raise UserError("The recipe is for YOLOv5, and the model is Darknet's. Leave out --config, or choose another.")
+    """A cfg gives the layers if it is for this task, and otherwise the recipe does."""
+    described = origin.described
+    cfg = described.cfg if described and described.task == config.task else None
+    _check_choice(config, described, cfg)
     spec = dataclasses.replace(ModelSpec.from_config(config, classes, cfg), builder=builder)
     if config.task == "classification":
         return dataclasses.replace(spec, resize="letterbox")
 
-    anchors = spec.anchors
-    if same_task and len(same_task.anchors) == len(spec.traits.anchors):
-        anchors = same_task.anchors if config.model.anchors == "auto" else anchors
-        spec = dataclasses.replace(spec, resize=same_task.resize) if config.resize == "auto" else spec
-    if len(anchors) != len(spec.traits.anchors) and not builder:
-        raise UserError(f"model.anchors has {len(anchors)} levels, and the model {len(spec.traits.anchors)}. Mend it.")
-    return spec.with_anchors(anchors)
+    if (before := _as_trained(origin)) and len(before.anchors) == len(spec.traits.anchors):
+        spec = spec.with_anchors(before.anchors) if config.model.anchors == "auto" else spec
+        spec = dataclasses.replace(spec, resize=before.resize) if config.resize == "auto" else spec
+    if len(spec.anchors) != len(spec.traits.anchors) and not builder:
+        levels = len(spec.anchors), len(spec.traits.anchors)
+        raise UserError("model.anchors has {} levels, and the model has {}. Give one list for each.".format(*levels))
+    return spec.with_anchors(spec.anchors)
 
 
-def _recipe_for(family: str, task: str) -> str:
-    if task == "classification":
-        return "darknet19"
-    return "yolov5n" if family in ("yolov5", "cfg") else family
+def _as_trained(origin: Origin) -> ModelSpec | None:
+    """Whose anchors and resizing to go on with: the weights', unless a cfg states others than they began with."""
+    weights, described = origin
+    if weights and described and weights.spec.traits.anchors == described.traits.anchors:
+        described = weights.spec if weights.spec.traits.resize == described.traits.resize else described
+    return described if described and described.task == "detection" else None
+
+
+def _check_choice(config: Config, described: ModelSpec | None, cfg: str | None) -> None:
+    model = config.model
+    if cfg is None:
+        if model.family == "cfg":
+            raise UserError(f"No cfg describes a model for {config.task}. Give one as --cfg, or a recipe as --config.")
+        if config.cfg and (not config.weights or is_archive(config.weights)):
+            if described and described.cfg:
+                raise UserError(f"{config.cfg} is not a model for {config.task}. Leave it out, or change --task.")
+            raise UserError(f"--cfg {config.cfg} has no .weights to describe. To train that recipe, use --config.")
+    elif model.family == "yolov5":
+        raise UserError("The recipe is for YOLOv5, and the model is Darknet's. Use no recipe, or one such as yolov4.")
+    elif (model.depth, model.width) != (1, 1):
+        raise UserError("model.depth and model.width can't scale a cfg's layers. Leave them at 1, and edit the cfg.")
+    elif model.activation not in ("auto", "silu", *DARKNET_ACTIVATIONS):
+        raise UserError(f"Darknet has no {model.activation} activation, so a cfg's model can't. Choose another.")
+
+
+def _for_family(family: str, task: str, settings: Mapping[str, Any]) -> Config:
+    recipe = "yolov5n" if family in ("yolov5", "cfg") else family
+    if task == "detection":
+        return load_config(recipe, settings)
+    own = flatten(dataclasses.asdict(load_config(recipe)))
+    return load_config(
+        "darknet19", {key: own[key] for key in own if key.startswith(("model.", "norm."))} | {**settings}
+    )

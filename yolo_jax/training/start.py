@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from flax import traverse_util
 
-from yolo_jax.data.classes import known_classes
+from yolo_jax.data.classes import pair_classes
 from yolo_jax.models import ModelSpec, initialise, is_head
 from yolo_jax.weights import Weights
 from yolo_jax.weights.darknet_order import convs_in_file_order
@@ -30,6 +30,7 @@ def check_weights(model: nn.Module, spec: ModelSpec, weights: Weights, source: s
     elif (theirs.task, spec.task) == ("detection", "classification"):
         found = {name: found[name] for name in shared}
     recipe = "--model.family {family} --model.depth {depth} --model.width {width}"
+    recipe += " --no-model.halve-last" * (not theirs.architecture.halve_last)
     remedy = "its own --cfg" if theirs.cfg else recipe.format(**dataclasses.asdict(theirs.architecture))
     check_fit(found, needed, source, f"Choose the recipe of its model, or {remedy}.")
 
@@ -88,7 +89,7 @@ def _head_rows(new: Arrays, loaded: Arrays, spec: ModelSpec, old: ModelSpec) -> 
     ):
         return {}
     # The last axis is anchors × (x, y, w, h, objectness, classes), or a classifier's classes.
-    rows = known_classes(spec.classes, old.classes)
+    rows = pair_classes(spec.classes, old.classes)
     sources, known = np.concatenate([np.arange(fixed), fixed + rows]), np.concatenate([np.ones(fixed, bool), rows >= 0])
     kept = {}
     for name in head:
@@ -102,9 +103,7 @@ def _describe_loading(body: Arrays, new: Arrays, kept_head: bool, spec: ModelSpe
     convs = f"Loaded {loaded} of the {loaded + fresh} convs before the head"
     if not kept_head:
         return f"{convs}. Made anew: {f'the other {fresh}, and ' if fresh else ''}the head."
-    unknown = [
-        name for name, row in zip(spec.classes, known_classes(spec.classes, old.classes), strict=True) if row < 0
-    ]
+    unknown = [name for name, row in zip(spec.classes, pair_classes(spec.classes, old.classes), strict=True) if row < 0]
     return (
         f"{convs}, and the head for {'boxes, objectness and ' if spec.task == 'detection' else ''}"
         f"{len(spec.classes) - len(unknown)} of {len(spec.classes)} classes. "

@@ -1,6 +1,7 @@
 """A Darknet model's three files: the .weights, the cfg that gives them meaning, and the class names."""
 
 import dataclasses
+import logging
 import re
 
 from etils import epath
@@ -9,12 +10,14 @@ from yolo_jax.data.sources.files import read_bytes
 from yolo_jax.data.sources.yolo import read_names
 from yolo_jax.errors import UserError
 from yolo_jax.models import ModelSpec
-from yolo_jax.models.darknet.graph import DARKNET_ACTIVATIONS
 from yolo_jax.models.darknet.updating import updated_cfg
 from yolo_jax.recipes import is_recipe, load_config
 from yolo_jax.weights.darknet import encode_darknet_weights, read_darknet_weights
 from yolo_jax.weights.saved import Weights, replace_file
 
+logger = logging.getLogger(__name__)
+
+COCO_CLASSES = 80
 _SUFFIX = re.compile(r"\.(weights|backup|conv\.\d+(\.weights)?)$", re.IGNORECASE)
 _SNAPSHOT = re.compile(r"_(best|last|final|ema|\d+00)$")  # Darknet's training adds these to its cfg's name
 
@@ -43,11 +46,20 @@ def read_cfg(cfg: epath.PathLike) -> ModelSpec:
 
 
 def read_darknet_model(
-    content: bytes, path: epath.Path, spec: ModelSpec, names: epath.PathLike | None, *, partial: bool
+    path: epath.Path, spec: ModelSpec, names: epath.PathLike | None, *, to_start_from: bool
 ) -> Weights:
-    spec, variables = read_darknet_weights(content, path, spec, partial=partial)
-    names_path = epath.Path(names).expanduser() if names else beside(path, ".names")
+    spec, variables = read_darknet_weights(path.read_bytes(), path, spec, partial=to_start_from)
     weights = Weights(spec, variables)
+    if spec.cfg is None and spec.task == "detection" and weights.has_head:
+        family, count = spec.architecture.family, len(spec.classes)
+        # Such a file is someone's own, and the usual templates have other anchors than the published models.
+        if spec.architecture.anchors == "auto" and count != COCO_CLASSES and not to_start_from:
+            raise UserError(
+                f"{path} has {count} classes, so it is not the published {family}, and its anchors are unknown. "
+                "Give the cfg that it was trained with: --cfg FILE."
+            )
+        logger.info("%s is read as %s for %d classes, with the anchors %s.", path, family, count, spec.anchors)
+    names_path = epath.Path(names).expanduser() if names else beside(path, ".names")
     if names_path is None or not weights.has_head:
         return weights
     classes = tuple(read_names(names_path))
@@ -64,8 +76,6 @@ def write_darknet_model(path: epath.Path, weights: Weights) -> list[epath.Path]:
     spec = weights.spec
     if spec.cfg is None:
         raise UserError(f"This {spec.architecture.family} model was not built from a cfg. Train it with --cfg FILE.")
-    if spec.architecture.activation not in ("auto", "silu", *DARKNET_ACTIVATIONS):
-        raise UserError(f"Darknet has no {spec.architecture.activation} activation. Train the model with another.")
     contents = {
         path: encode_darknet_weights(weights),
         path.with_suffix(".cfg"): updated_cfg(spec).encode(),

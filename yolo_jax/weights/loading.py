@@ -31,6 +31,12 @@ def read_first_weights(
     return _read(source, cfg, names, assumed, to_start_from=True)
 
 
+def is_archive(source: epath.PathLike) -> bool:
+    """Our own format and PyTorch's are zip files, and Darknet's is not."""
+    with _locate(source).open("rb") as file:
+        return file.read(2) == b"PK"
+
+
 def _read(
     source: epath.PathLike,
     cfg: epath.PathLike | None,
@@ -39,27 +45,26 @@ def _read(
     *,
     to_start_from: bool,
 ) -> Weights:
+    path = _locate(source)
+    if is_archive(path):
+        if (cfg or names) and not to_start_from:
+            raise UserError(f"{path} carries its own layers and class names. Leave out --cfg and --names.")
+        return _read_archive(path.read_bytes(), path)
+    if not (cfg or has_darknet_name(path)):
+        raise UserError(f"{path} is not a whole saved model or .pt. {KINDS}")
+    cfg = cfg or beside(path, ".cfg")
+    if (spec := read_cfg(cfg) if cfg else assumed) is None:
+        raise UserError(f"{path} has no cfg of its name beside it. Give the one that it was trained with: --cfg FILE.")
+    return read_darknet_model(path, spec, names, to_start_from=to_start_from)
+
+
+def _locate(source: epath.PathLike) -> epath.Path:
     path = epath.Path(source).expanduser()
     if path.is_dir():
         path /= BEST_MODEL
     if not path.exists():
         raise UserError(f"{path}: no such file. {KINDS}")
-    content = path.read_bytes()
-    if content.startswith(b"PK"):
-        if names or (cfg and not to_start_from):
-            raise UserError(
-                f"{path} carries its own layers and class names. Leave out --{'names' if names else 'cfg'}."
-            )
-        return _read_archive(content, path)
-    if not (cfg or has_darknet_name(path)):
-        raise UserError(f"{path} is not a whole saved model or .pt. {KINDS}")
-    cfg = cfg or beside(path, ".cfg")
-    if (spec := read_cfg(cfg) if cfg else assumed) is None:
-        raise UserError(
-            f"{path} has no cfg of its name beside it. Give --cfg FILE, or for a published model, a recipe such as "
-            "--cfg yolov4-tiny."
-        )
-    return read_darknet_model(content, path, spec, names, partial=to_start_from)
+    return path
 
 
 def _read_archive(content: bytes, path: epath.Path) -> Weights:

@@ -63,6 +63,8 @@ class Section:
 
 def read_sections(text: str, origin: str) -> list[Section]:
     """As in Darknet, spaces mean nothing, the first of two equal keys holds, and a key with no value is absent."""
+    if "\0" in text:
+        raise UserError(f"{origin} is not UTF-8 or ASCII text. If it is a cfg, save it as UTF-8.")
     sections: list[Section] = []
     for number, written in enumerate(_lines(text), start=1):
         line = "".join(re.split("[#;]", written)[0].split())
