@@ -12,6 +12,7 @@ norm:
   momentum: 0.99
 loss:
   box_update: darknet
+  size_limit: 0
 augment:
   fresh_partners: true
 optimiser:

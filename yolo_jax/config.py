@@ -75,6 +75,10 @@ class Loss(Settings):
     box_update: Annotated[Literal["gradient", "darknet"], "YOLOv4: the true gradient, or Darknet's for CIoU"] = (
         "gradient"
     )
+    size_limit: Annotated[
+        NonNegative | Auto,
+        "YOLOv2, YOLOv4: pull back a side that is off by over this factor; auto is 4, or 0 (off) with mse",
+    ] = "auto"
     max_delta: Annotated[Positive, "YOLOv4: limit on each part of Darknet's box update"] = 5.0
     object_weight: Annotated[NonNegative, "YOLOv2: weight of the objectness of a truth's slot"] = 5.0
     rescore: Annotated[bool, "YOLOv2: the objectness target is the box's IoU, not 1"] = True

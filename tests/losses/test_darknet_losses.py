@@ -148,3 +148,15 @@ def test_gradients_are_finite_for_wild_outputs_and_padding_changes_nothing(loss)
     padded = run(loss, yolov4_levels, raws, truths)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(padded))
     assert_close(padded, run(loss, yolov4_levels, raws, jax.tree.map(lambda x: x[:, :2], truths)))
+
+
+@pytest.mark.parametrize("kind", [Yolov2Loss, Yolov4Loss])
+def test_a_runaway_side_is_pulled_back_and_a_near_one_is_left_alone(kind):
+    def size_gradient(t, size_limit):
+        raw = np.array([0, 0, *t, 0, 0], np.float32).reshape(1, 1, 1, 6)
+        loss, truths = kind(giou_loss, size_limit=size_limit), truths_of([[6, 6, 26, 26]], [0])
+        return run(loss, partial(region, anchors=((20, 20),)), [raw], truths)[0][0].ravel()[2:4]
+
+    assert np.abs(size_gradient([12, -12], 0)).max() < 1e-3
+    assert size_gradient([12, -12], 4) == pytest.approx([1, -1], abs=1e-3)
+    assert_close(size_gradient([1.2, -1.2], 4), size_gradient([1.2, -1.2], 0))

@@ -222,3 +222,10 @@ def test_bfloat16_gives_float32_outputs_near_the_exact_ones(family):
     )
     assert {level.raw.dtype.name for level in low} == {"float32"}
     assert_close(low, exact, 0.08)
+
+
+def test_a_trained_head_keeps_anchors_that_a_new_one_would_not():
+    split, spec = generate_shapes(40, 0), ModelSpec(Model("yolov4-tiny"), ("a",), 64, "stretch")
+    spec = spec.with_anchors((((30, 30),), ((90, 90),)))  # a mean IoU of about 0.43
+    assert checked_anchors(spec, split, may_refit=True, trained=True) == spec.anchors
+    assert checked_anchors(spec, split, may_refit=True) != spec.anchors

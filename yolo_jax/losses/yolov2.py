@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from yolo_jax.losses.assignment import Assigner, Matches, assign_best_anchor
 from yolo_jax.losses.box import BoxLoss, checked, relative_gain, squared_error_loss
 from yolo_jax.losses.classes import cross_entropy
+from yolo_jax.losses.runaway import runaway_sizes
 from yolo_jax.losses.terms import Term, per_image
 from yolo_jax.models import Level
 from yolo_jax.ops import Truths, area, centre, from_centre, iou, size
@@ -33,6 +34,7 @@ class Yolov2Loss:
     prior_until: float = 0.0  # share of the run in which unmatched slots are drawn to their anchors
     favour_small: bool = True  # weigh a box by 2 − its share of the image
     min_side: float = 0.0  # of a target box, in cells
+    size_limit: float = 0.0  # adds the term of `runaway_sizes` at this factor; 0, as in Darknet, leaves it out
     scale: float = 1.0  # of the whole loss
 
     def __call__(
@@ -56,7 +58,7 @@ class Yolov2Loss:
 
         one_hot = jax.nn.one_hot(matches.labels, raw.shape[-1] - 5)
         classes = cross_entropy(raw[..., 5:], one_hot, self.label_smoothing, softmax=level.softmax)
-        totals = {
+        totals = runaway_sizes(level, matches, self.size_limit) | {
             "box": box_gain * jnp.sum(checked(self.box_loss, predicted, widened) * weights),
             "objectness": self.objectness_gain * objectness,
             "class": self.class_gain * jnp.sum(classes * matches.weights),

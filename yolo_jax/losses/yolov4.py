@@ -12,6 +12,7 @@ from yolo_jax.losses.assignment import Assigner, Matches, assign_by_anchor_iou
 from yolo_jax.losses.box import BoxLoss, checked, ciou_loss, relative_gain
 from yolo_jax.losses.classes import cross_entropy
 from yolo_jax.losses.darknet_update import ciou_with_darknet_update
+from yolo_jax.losses.runaway import runaway_sizes
 from yolo_jax.losses.terms import Term, per_image
 from yolo_jax.models import Level
 from yolo_jax.ops import Truths
@@ -34,6 +35,7 @@ class Yolov4Loss:
     darknet_update: bool = False  # CIoU with Darknet's derivative, in place of `box_loss`
     max_delta: float = 5.0  # limits each part of that derivative
     average_classes: bool = True  # divide a slot's box loss by the number of classes that share it
+    size_limit: float = 0.0  # adds the term of `runaway_sizes` at this factor; 0, as in Darknet, leaves it out
 
     def __call__(self, levels: Sequence[Level], truths: Truths) -> dict[str, Term]:
         matches = self.assigner(jax.lax.stop_gradient(levels), truths)
@@ -57,7 +59,7 @@ class Yolov4Loss:
         present = jnp.minimum(sharing, 1)
         classes = cross_entropy(raw[..., 5:], present, self.label_smoothing, softmax=level.softmax)
         box_weights = matches.weights / (jnp.maximum(present.sum(axis=-1), 1) if self.average_classes else 1)
-        return {
+        return runaway_sizes(level, matches, self.size_limit) | {
             "box": jnp.sum(box * box_weights),
             "objectness": self.objectness_gain * jnp.sum(objectness, where=matches.counted(level)),
             "class": self.class_gain * jnp.sum(classes * matches.weights / jnp.maximum(sharing.sum(axis=-1), 1)),

@@ -9,6 +9,7 @@ import numpy as np
 from etils import epath
 from jaxtyping import Float
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullLocator
 
 from yolo_jax.recipes import flatten
 
@@ -47,6 +48,8 @@ def save_clusters(
     plane.scatter(sizes[:, 0], sizes[:, 1], s=4, alpha=0.3, linewidths=0, label="boxes")
     plane.scatter(*current.T, marker="x", color="black", label="the model's anchors")
     plane.scatter(*anchors.T, color="crimson", label="clusters")
+    for axis in (plane.xaxis, plane.yaxis):
+        axis.set(major_locator=LogLocator(base=2), major_formatter="{x:g}", minor_locator=NullLocator())
     plane.legend(loc="upper left")
     _save(path, figure)
 

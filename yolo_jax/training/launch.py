@@ -80,12 +80,12 @@ def train(
 
     sampler = Sampler(label_counts(training), config.batch_size * config.accumulate, _partners(config), config.seed)
     spec = model_spec(config, training.classes, origin, model and name_of(model))
+    new_share = _new_share(spec, weights)
     if config.task == "detection":
-        spec = spec.with_anchors(checked_anchors(spec, training, may_refit=config.model.anchors == "auto"))
+        may_refit, trained = config.model.anchors == "auto", new_share is not None
+        spec = spec.with_anchors(checked_anchors(spec, training, may_refit=may_refit, trained=trained))
     config = dataclasses.replace(config, model=spec.architecture, resize=spec.resize)
-    config = resolve_auto(
-        config, sampler.steps_per_epoch, len(spec.classes), _new_share(spec, weights), spec.traits.loss
-    )
+    config = resolve_auto(config, sampler.steps_per_epoch, len(spec.classes), new_share, spec.traits.loss)
     network = build_model(spec, model, precision=config.precision, momentum=float(config.norm.momentum), axis_name=AXIS)
     if weights:
         check_weights(network, spec, weights, str(config.weights))

@@ -35,7 +35,7 @@ def build_loss(
     }
     if settings.kind == "yolov5":
         return Yolov5Loss(assigner=assigner or partial(assign_by_side_ratio, limit=settings.anchor_ratio), **shared)
-    ignore_iou = float(settings.ignore_iou)
+    ignore_iou, shared["size_limit"] = float(settings.ignore_iou), settings.size_limit
     if settings.kind == "yolov4":
         return Yolov4Loss(
             assigner=assigner or partial(assign_by_anchor_iou, anchor_iou=settings.anchor_iou, ignore_iou=ignore_iou),

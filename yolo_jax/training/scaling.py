@@ -17,7 +17,7 @@ NOMINAL = {
 }
 # At its full rate, Adam wipes out trained features within a few updates. New classes need them to move more.
 BODY_RATE_FOR_KNOWN_CLASSES, BODY_RATE_FOR_NEW_CLASSES = 0.05, 0.3
-PRIOR_IMAGES = 12_800
+PRIOR_IMAGES, SIZE_LIMIT = 12_800, 4.0
 NORM_SHARE = 0.1
 NORM_MEMORY = 1 / 0.03  # mini-batches: YOLOv5's momentum of 0.97
 
@@ -58,9 +58,10 @@ def resolve_auto(
 
 def _resolve_loss(loss: Loss, num_classes: int, run_images: int) -> Loss:
     is_region = loss.kind in ("yolov2", "lightnet")
+    loss = _fill(loss, box="mse" if is_region else "ciou")
     return _fill(
         loss,
-        box="mse" if is_region else "ciou",
+        size_limit=0.0 if loss.kind == "yolov5" or loss.box == "mse" else SIZE_LIMIT,
         # YOLOv5 scales its class term by classes / 80, which leaves a few classes all but unlearned in a short run.
         class_gain=0.5 * math.sqrt(max(80 / num_classes, 1)) if loss.kind == "yolov5" else 1.0,
         ignore_iou=0.6 if is_region else 0.7,
