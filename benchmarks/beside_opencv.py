@@ -37,7 +37,7 @@ def time_both(pythons: dict[str, object], rounds: int) -> None:
     print("| Model | yolo_jax | OpenCV | Speed-up | Agreement |\n|---|---|---|---|---|")
     for name, size in TIMED:
         files = SHARED / f"weights/{name}.weights", SHARED / f"darknet/{name}.cfg"
-        turns = [predict(pythons, *files, PHOTOS, size) for _ in range(rounds)]
+        turns = [predict(pythons, *files, PHOTOS, size, 0.45) for _ in range(rounds)]
         ours, theirs = ([turn[program]["milliseconds"] for turn in turns] for program in pythons)
         ratio = statistics.median(theirs) / statistics.median(ours)
         print(
@@ -46,13 +46,14 @@ def time_both(pythons: dict[str, object], rounds: int) -> None:
 
 
 def round_trip(pythons: dict[str, object]) -> None:
-    """The second model is new, and small enough at 160 px that its anchors are refitted."""
+    """The second model is new. NMS is at 0.4, where OpenCV's own [region] layer has it."""
     published = ["--weights", SHARED / "weights/yolov4-tiny.weights", "--epochs", 20]
     new = ["--epochs", 15, "--no-multi-scale"]
     for name, size, flags in [("yolov4-tiny", 320, published), ("yolov2-tiny-voc", 160, new)]:
         train_and_report(name, BCCD, [0], "--cfg", SHARED / f"darknet/{name}.cfg", *flags, size=size)
         run([*YOLO_JAX, "convert", "--weights", f"{name}, seed 0", "--out", f"{name}.weights"])
-        print(describe_agreement(predict(pythons, f"{name}.weights", f"{name}.cfg", BCCD / "JPEGImages", size)))
+        files = f"{name}.weights", f"{name}.cfg"
+        print(describe_agreement(predict(pythons, *files, BCCD / "JPEGImages", size, 0.4)), flush=True)
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from yolo_jax.data.example import Split
 from yolo_jax.data.sources import open_dataset
 
 FINE_TUNE = ["--config", "yolov4-tiny", "--weights", SHARED / "weights/yolov4-tiny.weights", "--epochs", 20]
-TWO_PHOTOS = ("000000000025.jpg", "000000000030.jpg")  # the first two in which no truths share a slot of YOLOv2's
+TWO_PHOTOS = ("000000000025.jpg", "000000000034.jpg")  # the first two in which no truths share a slot of YOLOv2's
 NO_AUGMENTATION = [f"--augment.{name}=0" for name in ("mosaic", "jitter", "flip", "hue", "saturation", "value")]
 
 

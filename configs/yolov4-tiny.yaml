@@ -4,3 +4,8 @@ extends: yolov4
 image_size: 416
 model:
   family: yolov4-tiny
+loss:
+  anchor_iou: 1
+augment:
+  mosaic: 0
+  zoom: 1.5

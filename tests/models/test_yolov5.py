@@ -10,7 +10,7 @@ from yolo_jax.config import EVALUATION
 from yolo_jax.models import ModelSpec, build_model, detect
 from yolo_jax.ops import nms
 from yolo_jax.weights import read_weights
-from yolo_jax.weights.loading import variable_shapes
+from yolo_jax.weights.shapes import variable_shapes
 
 PARAMETERS = {"n": 1_872_157, "s": 7_235_389, "m": 21_190_557, "l": 46_563_709, "x": 86_749_405}
 
