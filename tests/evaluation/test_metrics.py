@@ -59,6 +59,6 @@ def test_classes_match_by_name():
     assert match_classes(["sofa", "couch"], ["couch"], "data").tolist() == [-1, 0]
     assert match_classes(["0", "1"], ["cat", "dog"], "data").tolist() == [0, 1]
     assert match_classes(["0", "1"], ["1", "0"], "data").tolist() == [1, 0]
-    for model in (["cat", "cow"], ["0", "1", "2"]):
-        with pytest.raises(UserError, match=r"lacks: .*dog"):
+    for model, cause in [(["cat", "cow"], "lacks: dog"), (["0", "1", "2"], "no class names .* with --names")]:
+        with pytest.raises(UserError, match=cause):
             match_classes(model, ["cat", "dog"], "data")

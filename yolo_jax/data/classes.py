@@ -31,7 +31,7 @@ def find_classes(wanted: Sequence[str], among: Sequence[str]) -> Int[np.ndarray,
 
 def pair_classes(wanted: Sequence[str], among: Sequence[str]) -> Int[np.ndarray, "wanted"]:
     """Like `find_classes`. But "0", "1", … are no names: they pair by position if the counts agree, or not at all."""
-    if are_nameless(wanted) or are_nameless(among):
+    if _by_position(wanted, among):
         return np.arange(len(wanted)) if len(wanted) == len(among) else np.full(len(wanted), -1)
     return find_classes(wanted, among)
 
@@ -40,15 +40,14 @@ def match_classes(model: Sequence[str], data: Sequence[str], origin: str) -> Int
     """For each of the model's classes, its position among the dataset's; −1 where the dataset doesn't label it."""
     positions = pair_classes(model, data)
     unknown = [data[index] for index in np.setdiff1d(np.arange(len(data)), positions)]
-    if are_nameless(model) or are_nameless(data):
+    if _by_position(model, data):
         nameless = "model" if are_nameless(model) else "dataset"
         if unknown:
             raise UserError(
                 f"{origin} has {len(data)} classes ({', '.join(data)}) and the model {len(model)}, and the {nameless} "
                 f"has no class names to match them by. Give it names{' with --names' * (nameless == 'model')}."
             )
-        if are_nameless(model) != are_nameless(data):
-            logger.info("The %s has no class names, so classes are matched by position.", nameless)
+        logger.info("The %s has no class names, so classes are matched by position.", nameless)
     if unknown:
         raise UserError(
             f"{origin} has classes that the model lacks: {', '.join(unknown)}. The model has: {', '.join(model)}. "
@@ -57,6 +56,11 @@ def match_classes(model: Sequence[str], data: Sequence[str], origin: str) -> Int
     if len(model) > len(data):
         logger.info("%s labels %d of the model's %d classes; the rest are not scored.", origin, len(data), len(model))
     return positions
+
+
+def _by_position(first: Sequence[str], second: Sequence[str]) -> bool:
+    """The same numbers in another order are names, as in a dataset of digits."""
+    return (are_nameless(first) or are_nameless(second)) and set(first) != set(second)
 
 
 def are_nameless(classes: Sequence[str]) -> bool:
