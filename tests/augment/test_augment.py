@@ -125,6 +125,13 @@ def test_darknets_boxes_sit_on_their_rectangles(settings):
                 assert min(np.ptp(rows), np.ptp(columns)) < 2
 
 
+@pytest.mark.parametrize("kind", ["yolov5", "yolov4", "yolov2"])
+def test_with_no_augmentation_an_image_lies_where_inference_puts_it(kind):
+    settings = replace(DARKNET, kind=kind, jitter=0, flip=0)
+    layout = draw_layout(jax.random.key(0), np.tile([SIDE, SIDE // 2], (4, 1)), SIDE, settings, 0.0)
+    np.testing.assert_allclose(layout.camera @ layout.offsets[0] + layout.shift, [0, SIDE / 4], atol=1e-4)
+
+
 def test_darknets_mosaic_shows_the_unshrunk_corner_of_each_image_that_faces_the_cut():
     pixels, sizes = (
         np.random.default_rng(0).integers(256, size=(4, SIDE, SIDE, 3), dtype=np.uint8),

@@ -90,11 +90,11 @@ def _jitter_edges(key: Array, shares: Spans, is_mosaic: Bool[Array, ""], setting
 
 
 def _jitter_aspect(key: Array, shares: Spans, settings: Augment) -> tuple[Spans, Spans]:
-    """YOLOv2's: each side is stretched, and the image is fitted into the input, anywhere."""
+    """YOLOv2's: each side is stretched, and the image is fitted anywhere in the input. With no jitter it is centred."""
     stretches, places = jax.random.uniform(key, (2, 4, 2))
     sides = shares * (1 + settings.jitter * (2 * stretches - 1))
     lengths = sides / sides.max(axis=1, keepdims=True)
-    return (1 - lengths) * places, lengths
+    return (1 - lengths) * (places if settings.jitter else 0.5), lengths
 
 
 def _flips(u: Float[Array, "... 2"], settings: Augment) -> Bool[Array, "... 2"]:
