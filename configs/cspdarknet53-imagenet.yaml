@@ -1,4 +1,4 @@
-# YOLOv4's backbone on ImageNet, for the 1.2 million updates of its published cfg, less Mosaic and CutMix.
+# YOLOv4's backbone on ImageNet, for the 1.2 million updates of its published cfg.
 #   yolo-jax train --config cspdarknet53-imagenet --out runs/cspdarknet53
 # Published by Bochkovskiy, Wang and Liao, and not reproduced here: top-1 78.7, top-5 94.8.
 extends: darknet19-imagenet
@@ -10,5 +10,7 @@ loss:
   label_smoothing: 0.1
 augment:
   zoom: 1.75
+  mosaic: 0.5
+  cutmix: 0.5
 optimiser:
   nominal: {warmup_epochs: 0.1}  # 1,000 updates

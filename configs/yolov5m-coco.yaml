@@ -1,4 +1,4 @@
-# YOLOv5m on COCO from scratch, with the original's settings for its large models, less MixUp and copy-paste.
+# YOLOv5m on COCO from scratch, with the original's settings for its large models, less copy-paste.
 #   yolo-jax train --config yolov5m-coco
 # Published by Ultralytics, and not reproduced here: AP 45.4 on val2017.
 extends: yolov5n-coco
@@ -10,5 +10,6 @@ loss:
   objectness_gain: 0.7
 augment:
   scale: 0.9
+  mixup: 0.1
 optimiser:
   final_rate: 0.1

@@ -8,6 +8,8 @@ from jax.experimental.compilation_cache import compilation_cache
 from yolo_jax.data.convert import write_tfds
 from yolo_jax.data.shapes import generate_shapes
 
+# The tests mostly wait for the compiler, which these flags make twice as fast. XLA_FLAGS="" uses its defaults.
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1")
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
 
@@ -23,6 +25,14 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(folder))
         yield
+
+
+@pytest.fixture(scope="module")
+def quick_compilation():
+    """For modules that compile large programs and hardly run them: it halves the one, and slows the other fivefold."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ A setting's annotation holds its limits and its line of help. `yolo_jax.recipes`
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from annotated_types import Ge, Gt, Interval, MinLen, MultipleOf
@@ -23,6 +23,13 @@ Anchors = Annotated[tuple[Annotated[tuple[tuple[Positive, Positive], ...], MinLe
 Task = Literal["detection", "classification"]
 Metric = Literal["coco", "voc07", "voc12"]
 Resize = Literal["letterbox", "stretch"]
+Family = Literal["yolov5", "yolov4", "yolov4-tiny", "yolov2", "yolov2-tiny"]
+Backbone = Literal[
+    "darknet19", "darknet-tiny", "darknet53", "cspdarknet53", "cspdarknet-tiny", "cspdarknet", "cspdarknet-spp",
+    "resnet50", "cspresnet50", "resnext50", "cspresnext50", "densenet121", "cspdensenet121",
+]  # fmt: skip
+Pyramid = Literal["none", "spp", "sppf"]
+Nms = Literal["plain", "diou", "soft", "soft-linear"]
 
 GREY = 114  # fills the input wherever there is no image
 DARKNET_GREY = 128
@@ -35,9 +42,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Model(Settings):
-    family: Annotated[
-        Literal["yolov5", "yolov4", "yolov4-tiny", "yolov2", "yolov2-tiny", "cfg"], "the architecture; cfg is --cfg's"
-    ] = "yolov5"
+    family: Annotated[Literal[Family, "cfg"], "the architecture; cfg is --cfg's"] = "yolov5"
     depth: Annotated[Positive, "multiplies the number of residual blocks"] = 0.33
     width: Annotated[Positive, "multiplies the number of channels"] = 0.25
     anchors: Annotated[
@@ -48,13 +53,33 @@ class Model(Settings):
         Literal["auto", "silu", "leaky", "mish", "hardswish", "relu"], "of every conv block; auto is the model's own"
     ] = "auto"
     halve_last: Annotated[bool, "YOLOv2-tiny's last block is 512 wide, as for COCO, and not 1024, as for VOC"] = True
+    backbone: Annotated[Literal[Auto, Backbone], "auto is the family's"] = "auto"
+    focus: Annotated[bool, "start the backbone with Focus"] = False
+    pyramid: Annotated[Literal[Auto, Pyramid], "pooling of the coarsest feature map; auto goes with the head"] = "auto"
+    neck: Annotated[
+        Literal["auto", "fpn", "pan", "fpn-add", "pan-add"], "-add fuses by addition; auto goes with the head"
+    ] = "auto"
+    head: Annotated[Literal[Auto, Family], "whose decoding, anchors and loss; auto is the family's"] = "auto"
+    dropblock: Annotated[BelowOne, "share of the backbone's last two feature maps that is dropped, by the end"] = 0.0
+    dropblock_size: Annotated[Count, "side of a dropped block"] = 7
+    nms: Annotated[Literal[Auto, Nms], "for validation and predict; auto is plain, and the family's in predict"] = (
+        "auto"
+    )
+    diou_exponent: Annotated[Positive | Auto, "of DIoU-NMS; auto is 0.6 in YOLOv4, else 1"] = "auto"
 
 
 @dataclass(frozen=True)
 class Norm(Settings):
-    kind: Annotated[Literal["bn"], "the normalisation"] = "bn"
+    kind: Annotated[
+        Literal["bn", "cmbn", "cbn"], "cmbn pools the mini-batches of an update, and cbn a window of past ones"
+    ] = "bn"
     epsilon: Annotated[Positive, "added to the variance"] = 1e-3
     momentum: Annotated[BelowOne | Auto, "weight of the old running statistics"] = "auto"
+    window: Annotated[
+        Annotated[int, Interval(ge=1, le=64)] | Auto,
+        "CBN: mini-batches, the present one too; auto is 16 images, in 2 to 8",
+    ] = "auto"
+    burn_in: Annotated[BelowOne, "CBN: share of the run that is plain BN"] = 0.25
 
 
 @dataclass(frozen=True)
@@ -62,7 +87,10 @@ class Loss(Settings):
     kind: Annotated[
         Literal["auto", "yolov5", "yolov4", "yolov2", "lightnet"], "the detection loss; auto is the model's own"
     ] = "auto"
-    box: Annotated[Literal["auto", "iou", "giou", "diou", "ciou", "mse"], "auto is mse in YOLOv2, else ciou"] = "auto"
+    box: Annotated[
+        Literal["auto", "l1", "l2", "smooth-l1", "iou", "log-iou", "giou", "diou", "ciou", "mse"],
+        "auto is mse in YOLOv2, else ciou",
+    ] = "auto"
     box_gain: Annotated[NonNegative | Auto, "auto is the box loss's own"] = "auto"
     objectness_gain: Annotated[NonNegative, "in YOLOv5, at 640 px"] = 1.0
     class_gain: Annotated[NonNegative | Auto, "auto is 1; in YOLOv5, 0.5 for 80 classes and more for fewer"] = "auto"
@@ -92,9 +120,21 @@ class Augment(Settings):
     kind: Annotated[
         Literal["yolov5", "yolov4", "yolov2"], "whose way of placing images, making a Mosaic and changing colours"
     ] = "yolov5"
-    mosaic: Annotated[Fraction, "probability that a detector's sample is made of four images"] = 1.0
-    mosaic_until: Annotated[Fraction, "share of the run after which Mosaic is off"] = 1.0
-    fresh_partners: Annotated[bool, "decode three more images for each sample, rather than share the update's"] = False
+    mosaic: Annotated[
+        Fraction | Auto, "probability that a sample is made of four images; auto is 1, or 0 for a classifier"
+    ] = "auto"
+    mixup: Annotated[Fraction, "probability that a sample is blended with a second"] = 0.0
+    mixup_alpha: Annotated[Positive | Auto, "the weights are Beta(α, α); auto is 32, or 0.2 for a classifier"] = "auto"
+    cutmix: Annotated[Fraction, "probability that a rectangle of a sample shows a second"] = 0.0
+    mosaic_until: Annotated[Fraction, "share of the run after which Mosaic, MixUp and CutMix are off"] = 1.0
+    mosaic_off_epochs: Annotated[int, Ge(0), "they are also off in this many last epochs"] = 0
+    fresh_partners: Annotated[bool, "decode each sample's other images anew, rather than share the update's"] = False
+    cutout: Annotated[Fraction, "probability that a square of a sample is grey"] = 0.0
+    cutout_size: Annotated[float, Interval(gt=0, le=1), "its side, as a share of the image's"] = 0.5
+    sat: Annotated[Fraction, "probability that a mini-batch is first altered to hide its objects"] = 0.0
+    sat_strength: Annotated[
+        float, Interval(gt=0, le=1), "root mean square of that change, by the end of the run; white is 1"
+    ] = 0.005
     jitter: Annotated[
         float, Interval(ge=0, le=0.5), "YOLOv4 moves each edge, and YOLOv2 changes each side, by ± this share"
     ] = 0.3
@@ -111,6 +151,13 @@ class Augment(Settings):
         Fraction, "YOLOv5 multiplies it by 1 ± this; the others multiply or divide it by up to 1 + this"
     ] = 0.7
     value: Annotated[Fraction, "the same, for the brightness"] = 0.4
+
+    def for_task(self, task: Task) -> "Augment":
+        """With no `auto` left."""
+        own: dict[str, Any] = {"mosaic": 1.0, "mixup_alpha": 32.0}
+        if task == "classification":
+            own = {"mosaic": 0.0, "mixup_alpha": 0.2}
+        return replace(self, **{name: value for name, value in own.items() if getattr(self, name) == "auto"})
 
 
 @dataclass(frozen=True)
@@ -185,8 +232,9 @@ class Suppression(Settings):
     score: Annotated[Fraction, "keep scores above this"] = 0.25
     iou: Annotated[Fraction, "suppress overlaps above this"] = 0.45
     max_boxes: Annotated[Count, "the most detections in one image"] = 1000
-    nms: Annotated[Literal["plain", "diou"], "measure overlap by IoU or by DIoU"] = "plain"
+    nms: Annotated[Nms, "remove by IoU or by DIoU, or lower the scores of overlapping boxes"] = "plain"
     diou_exponent: Annotated[Positive, "of DIoU's distance penalty"] = 1.0
+    soft_sigma: Annotated[Positive, "Soft-NMS multiplies a score by exp(−IoU² / this)"] = 0.5
     agnostic: Annotated[bool, "let boxes of different classes suppress each other"] = False
     multi_label: Annotated[bool, "keep every class above the threshold, not just a box's best"] = False
 
@@ -195,9 +243,7 @@ class Suppression(Settings):
 class Inference(Suppression):
     """How a Detector runs."""
 
-    nms: Annotated[Literal["plain", "diou"] | None, "measure overlap by IoU or by DIoU (default: the model's own)"] = (
-        None  # type: ignore[assignment]
-    )
+    nms: Annotated[Nms | None, "plain, diou, soft or soft-linear (default: the model's own)"] = None  # type: ignore[assignment]
     diou_exponent: Annotated[Positive | None, "of DIoU's distance penalty (default: the model's own, or 1)"] = None  # type: ignore[assignment]
     image_size: Annotated[ImageSize | None, "the input's long side (default: the model's own)"] = None
     square: Annotated[bool, "pad every image to a square, not to the nearest of five shapes"] = False

@@ -74,6 +74,11 @@ def to_yaml(config: Config) -> str:
     )
 
 
+def as_flag(key: str, value: Any) -> str:
+    name = key.replace("_", "-")
+    return f"--{'no-' * (not value)}{name}" if isinstance(value, bool) else f"--{name} {value}"
+
+
 def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
     before, after = flatten(dataclasses.asdict(old)), flatten(dataclasses.asdict(new))
     return {key: (before[key], after[key]) for key in before if before[key] != after[key]}

@@ -174,9 +174,10 @@ def test_turning_the_hue_equals_colorsys():
 def test_a_classifiers_crop_lies_inside_its_image():
     canvases, sample = jax.device_put(rectangles())
     sample = sample._replace(images=jax.numpy.array([1, 0, 0, 0]))
-    settings = replace(DARKNET, kind="yolov2", zoom=2, aspect=1.3)
+    settings = replace(DARKNET, kind="yolov2", mosaic=0, zoom=2, aspect=1.3)
     keys = jax.random.split(jax.random.key(0), 40)
-    images, labels = jax.vmap(lambda key: augment_classified(key, canvases, sample, settings, 32))(keys)
-    assert images[..., [0, 2]].max() == 0 and (labels == sample.truths.labels[0]).all()  # neither canvas nor fill shows
+    images, labels = jax.vmap(lambda key: augment_classified(key, canvases, sample, 0.0, settings, 32, 4))(keys)
+    assert images[..., [0, 2]].max() == 0  # neither canvas nor fill shows
+    assert (labels[:, sample.truths.labels[0]] == 1).all()
     shares = images[..., 1].mean(axis=(1, 2))
     assert shares.min() < 0.05 and shares.max() > 0.35

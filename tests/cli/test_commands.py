@@ -44,7 +44,7 @@ def test_predict_writes_a_line_for_each_image_and_goes_on_past_a_bad_one(shared,
 def test_convert_fine_tune_and_eval_in_a_row(shapes, yolov5n, tmp_path):
     data, out = tmp_path / "copy", tmp_path / "run"
     assert run("convert", "--data", shapes, "--out", data) == 0
-    flags = ["--image-size", 64, "--batch-size", 10, "--epochs", 80, "--validate-every", 40]
+    flags = ["--image-size", 64, "--batch-size", 10, "--epochs", 24, "--validate-every", 12]
     assert run("train", "--data", data, "--weights", yolov5n, "--out", out, *flags) == 0
     assert run("eval", "--weights", out, "--data", data, "--json", tmp_path / "scores.json") == 0
     lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())

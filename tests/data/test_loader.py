@@ -31,15 +31,18 @@ def contents(batch):
     return found
 
 
-@pytest.mark.parametrize("partners", ["shared", "fresh", "none"])
-def test_the_stream_is_the_same_on_any_devices_and_hosts_and_from_any_step(partners):
+@pytest.mark.parametrize(
+    ("partners", "tiles", "layers"),
+    [("shared", 4, 1), ("fresh", 4, 2), ("shared", 1, 1), ("shared", 1, 2), ("shared", 4, 2)],
+)
+def test_the_stream_is_the_same_on_any_devices_and_hosts_and_from_any_step(partners, tiles, layers):
     counts = np.arange(70) % 5
-    sampler = Sampler(counts, 24, partners, seed=3)
-    loader = Loader(numbered_split(counts), sampler, 64, accumulate=2)
+    loader = Loader(numbered_split(counts), Sampler(counts, 24, 3, tiles, layers, partners), 64, accumulate=2)
     expected = [contents(batch) for batch in loader.stream(0, 5)]
     for _, numbers, labels in itertools.chain(*(update.values() for update in expected)):
-        tiles = numbers[:1] if partners == "none" else numbers
-        assert labels == [(tile, number) for tile, number in enumerate(tiles) for _ in range(counts[number])]
+        shown = [(tile, number) for tile, number in enumerate(numbers) if tile % 4 < tiles]
+        assert labels == [pair for pair in shown for _ in range(counts[pair[1]])] and len(numbers) == 4 * layers
+        assert partners == "fresh" or len(set(numbers)) == tiles * layers
 
     for hosts, devices in [(1, 4), (3, 2), (2, 3)]:
         shares = [
@@ -57,28 +60,27 @@ def test_an_image_is_decoded_once_and_used_four_times():
     split = dataclasses.replace(
         split, read_image=lambda index, read=split.read_image: reads.append(index) or read(index)
     )
-    batches = list(Loader(split, Sampler(label_counts(split), 20, "shared", 0), 64, local_devices=4).stream(0, 2))
+    batches = list(Loader(split, Sampler(label_counts(split), 20, 0), 64, local_devices=4).stream(0, 2))
     samples = [numbers for batch in batches for _, numbers, _ in contents(batch).values()]
     assert sorted(reads) == sorted(numbers[0] for numbers in samples) == list(range(40))
     assert (np.bincount(np.ravel(samples)) == 4).all() and all(len(set(numbers)) == 4 for numbers in samples)
 
 
 @pytest.mark.parametrize(("images", "size"), [(1, 1), (2, 16), (3, 2), (10, 1), (17, 16), (50, 17), (100, 64)])
-def test_every_epoch_shows_every_image_and_every_label_fits(images, size):
+@pytest.mark.parametrize("layers", [1, 2])
+def test_every_epoch_shows_every_image_and_every_label_fits(images, size, layers):
     counts = np.random.default_rng(images).integers(0, 90, images)
-    sampler = Sampler(counts, size, "shared", seed=1)
+    sampler = Sampler(counts, size, seed=1, layers=layers)
     for epoch in range(3):
         updates = [sampler.update(epoch * sampler.steps_per_epoch + step) for step in range(sampler.steps_per_epoch)]
-        assert {image for update in updates for image in update.images[update.tiles[:, 0]]} == set(range(images))
-        assert all(
-            counts[update.images[update.tiles]].sum(axis=1).max() <= sampler.capacity(update) for update in updates
-        )
+        assert {image for update in updates for image in update.images[update.tiles[:, 0, 0]]} == set(range(images))
+        assert all(counts[each.images[each.tiles]].sum(axis=(1, 2)).max() <= sampler.capacity(each) for each in updates)
 
 
 def test_one_crowded_image_keeps_all_its_boxes_and_pads_only_its_own_update():
     counts = np.random.default_rng(0).integers(0, 8, 240)
     counts[77] = 3000
-    sampler = Sampler(counts, 16, "shared", 0)
+    sampler = Sampler(counts, 16, 0)
     batches = list(Loader(numbered_split(counts), sampler, 64).stream(0, 15))
     assert sorted(batch.samples.tiles.shape[-1] for batch in batches) == [32] * 14 + [sampler.ladder[-1]]
     assert sum(batch.samples.truths.valid.sum() for batch in batches) == 4 * counts.sum()
@@ -86,7 +88,7 @@ def test_one_crowded_image_keeps_all_its_boxes_and_pads_only_its_own_update():
 
 def test_crowds_are_not_trained_on():
     split = make_split([np.zeros((8, 8, 3), np.uint8)], [[[0, 0, 4, 4]] * 2], [[0, 1]], "ab", crowd=[[True, False]])
-    truths = next(Loader(split, Sampler(label_counts(split), 1, "none", 0), 32).stream(0, 1)).samples.truths
+    truths = next(Loader(split, Sampler(label_counts(split), 1, 0, tiles=1), 32).stream(0, 1)).samples.truths
     assert truths.labels[truths.valid].tolist() == [1]
 
 
@@ -109,7 +111,7 @@ def test_shrinking_samples_at_half_pixel_centres_with_no_antialiasing():
 
 def test_all_hosts_draw_the_same_new_size_every_ten_updates():
     split = numbered_split([1] * 8)
-    sampler = Sampler(label_counts(split), 2, "none", 0)
+    sampler = Sampler(label_counts(split), 2, 0, tiles=1)
     first, second = (
         [
             int(batch.size)

@@ -100,3 +100,34 @@ def test_an_overlap_equal_to_the_threshold_is_kept():
 def test_no_boxes_and_nan_scores_give_nothing():
     assert not nms(np.zeros((2, 0, 4)), np.zeros((2, 0, 3)), BASE).valid.any()
     assert not nms(np.ones((5, 4)), np.full((5, 3), np.nan), BASE).valid.any()
+
+
+def naive_soft_nms(boxes, scores, settings):
+    if not settings.multi_label:
+        scores = scores * (np.arange(scores.shape[1]) == scores.argmax(axis=1)[:, None])
+    scores, kept = scores.astype(float), []
+    while scores.max() > settings.score and len(kept) < settings.max_boxes:
+        box, label = np.unravel_index(scores.argmax(), scores.shape)
+        kept.append((*boxes[box], scores[box, label], label))
+        ious = overlap(boxes[box], boxes, settings)
+        gaussian, linear = np.exp(-(ious**2) / settings.soft_sigma), np.where(ious > settings.iou, 1 - ious, 1)
+        factors = gaussian if settings.nms == "soft" else linear
+        factors[box] = 0
+        scores[:, slice(None) if settings.agnostic else [label]] *= factors[:, None]
+    return np.array(kept)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        replace(BASE, nms="soft", multi_label=True, soft_sigma=0.3),
+        replace(BASE, nms="soft", agnostic=True),
+        replace(BASE, nms="soft-linear", iou=0.3037, score=0.001),
+    ],
+)
+def test_soft_nms_equals_the_naive_loop(settings):
+    boxes, scores = map(np.stack, zip(*map(scene, [1, 4, 5, 9]), strict=True))
+    found = jax.device_get(jax.jit(nms, static_argnums=2)(boxes, scores, settings))
+    for image, (*rows, valid) in enumerate(zip(*found, strict=True)):
+        expected = naive_soft_nms(boxes[image], scores[image], settings)
+        np.testing.assert_allclose(np.column_stack(rows)[valid], expected, rtol=1e-4)

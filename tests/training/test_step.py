@@ -23,6 +23,8 @@ from yolo_jax.training.start import first_variables
 from yolo_jax.training.step import accumulate_gradients, first_state, train_step
 from yolo_jax.weights import read_weights
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 SPLIT = generate_shapes(48, seed=0)
 SETTINGS = {"optimiser.clip": 1e9, "optimiser.warmup_steps": 0}
 CONFIG = resolve_auto(load_config("yolov5n", SETTINGS, batch_size=8, accumulate=2, epochs=10), 3)
@@ -31,7 +33,7 @@ SPEC, OPTIMISER, KEY = ModelSpec(CONFIG.model, SPLIT.classes, 64), Optimiser(CON
 
 def objective(builder=three_convs, axis_name=AXIS, precision="float32"):
     model = build_model(SPEC, builder, axis_name=axis_name, precision=precision)
-    return DetectionObjective(model, Yolov5Loss(), CONFIG.augment)
+    return DetectionObjective(model, CONFIG.augment, Yolov5Loss())
 
 
 @functools.cache
@@ -42,7 +44,7 @@ def start(builder=three_convs, weights=None):
 
 def batches(devices, count=1):
     """Samples 6 and 7, which are all that the fourth of 8 devices holds, have no labels."""
-    for batch in Loader(SPLIT, Sampler(label_counts(SPLIT), 16, "shared", 0), 64, 2, devices).stream(0, count):
+    for batch in Loader(SPLIT, Sampler(label_counts(SPLIT), 16, 0), 64, 2, devices).stream(0, count):
         batch.samples.truths.valid[batch.positions // 2 == 3] = False
         yield batch
 
@@ -86,11 +88,11 @@ def test_accumulation_is_the_mean_over_mini_batches_with_the_statistics_passed_o
     batch, state, parts = one_devices_batch(), start(), []
     for index in range(2):
         samples, positions = jax.tree.map(lambda x, index=index: x[index : index + 1], batch[1:3])
-        gradients, statistics, terms = accumulate(state, batch._replace(samples=samples, positions=positions))
-        state = state._replace(statistics=statistics)
+        gradients, norms, terms = accumulate(state, batch._replace(samples=samples, positions=positions))
+        state = state._replace(statistics=norms[0])
         parts.append((gradients, terms))
     gradients, terms = jax.tree.map(lambda a, b: (a + b) / 2, *parts)
-    assert_close(accumulate(start(), batch), (gradients, statistics, terms), 1e-5)
+    assert_close(accumulate(start(), batch), (gradients, norms, terms), 1e-5)
 
 
 def test_no_labels_give_a_finite_update_and_nan_gives_none():
@@ -118,7 +120,7 @@ def test_the_step_compiles_once_for_each_capacity():
     step, (state, key) = parallel_step(objective(), OPTIMISER, devices), replicate((start(), KEY), devices)
     counts = label_counts(SPLIT)
     counts[5] = 300  # the ladder knows only the counts
-    stream = list(Loader(SPLIT, Sampler(counts, 16, "shared", 0), 64, 2, 2).stream(0, 9))
+    stream = list(Loader(SPLIT, Sampler(counts, 16, 0), 64, 2, 2).stream(0, 9))
     seen, compiling_steps = set(), []
     jax.monitoring.register_event_duration_secs_listener(count)
     for batch in stream:

@@ -10,9 +10,10 @@ from samples import assert_close, random_weights
 import yolo_jax
 from yolo_jax.config import Model
 from yolo_jax.errors import UserError
+from yolo_jax.layers.focus import kernel_without_focus
 from yolo_jax.models.spec import TRAITS
 from yolo_jax.weights import read_weights, save_model
-from yolo_jax.weights.torch_pickle import _tensor
+from yolo_jax.weights.torch_pickle import Record, _tensor, read_torch_pickle
 
 
 def test_a_saved_model_opens_whole(tmp_path):
@@ -57,6 +58,44 @@ def test_another_architecture_is_refused_by_name(yolov5n, tmp_path):
             changed.writestr(name, source.read(name).replace(b"models.common\nSPPF\n", b"models.common\nSPP\n"))
     with pytest.raises(UserError, match=r"other\.pt: layer 9 is SPP on -1, not SPPF"):
         read_weights(tmp_path / "other.pt")
+
+
+def test_a_pt_with_focus_loads(yolov5n, monkeypatch):
+    """The published file, rearranged as release 5.0 had it. benchmarks/focus_releases.py has real ones."""
+
+    def module(kind, children=(), **state):
+        record = Record()
+        record.kind, record.state = kind, {"_modules": dict(children), "f": -1, **state}
+        return record
+
+    expected, checkpoint = read_weights(yolov5n), read_torch_pickle(yolov5n.read_bytes())
+    layers = checkpoint["model"].state["_modules"]["model"].state["_modules"]
+    stem, stage2, stage4, pyramid = (layers[index].state["_modules"] for index in "0489")
+    kernel = stem["conv"].state["_parameters"]
+    kernel["weight"] = np.hstack([kernel["weight"][..., dy::2, dx::2] for dx in (0, 1) for dy in (0, 1)])
+    stage2["m"].state["_modules"]["2"] = stage2["m"].state["_modules"]["1"]
+    stage4["m"].state["_modules"]["0"].state["add"] = False
+    pyramid["m"] = module("ModuleList", {size: module("MaxPool2d", kernel_size=size) for size in (5, 9, 13)})
+    layers |= {"0": module("Focus", {"conv": layers["0"]}), "8": module("SPP", pyramid), "9": layers["8"]}
+    monkeypatch.setattr("yolo_jax.weights.yolov5_pt.read_torch_pickle", lambda content: checkpoint)
+
+    loaded = yolo_jax.load(yolov5n).spec.architecture
+    assert (loaded.backbone, loaded.focus) == ("cspdarknet-spp", True)
+    ours, theirs = read_weights(yolov5n).variables["params"], expected.variables["params"]
+    assert_close(ours["backbone"]["pyramid"], theirs["neck"]["pyramid"], 0)
+    stem_kernel = kernel_without_focus(ours["backbone"]["focus"]["conv"]["kernel"])
+    assert_close(stem_kernel, theirs["backbone"]["stem"]["kernel"], 0)
+
+
+def test_older_releases_are_refused_by_name(yolov5n, tmp_path):
+    with zipfile.ZipFile(yolov5n) as source, zipfile.ZipFile(tmp_path / "v3.pt", "w") as changed:
+        for name in source.namelist():
+            changed.writestr(name, source.read(name).replace(b"common\nC3\n", b"common\nBottleneckCSP\n"))
+    with pytest.raises(UserError, match=r"v3\.pt is made of BottleneckCSP blocks.*1\.0 to 3\.1"):
+        read_weights(tmp_path / "v3.pt")
+    (tmp_path / "v1.pt").write_bytes(b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19.\x80\x02M\xe9\x03.")
+    with pytest.raises(UserError, match=r"v1\.pt is in the format of PyTorch before 1\.6"):
+        read_weights(tmp_path / "v1.pt")
 
 
 def test_nothing_in_a_pickle_is_run(tmp_path):

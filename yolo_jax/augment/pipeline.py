@@ -1,17 +1,22 @@
 """From decoded images to one training sample."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Float, Int, UInt8
 
 from yolo_jax.augment.colour import draw_darknet_colours, jitter_hsv, turn_hsv
 from yolo_jax.augment.layout import Layout, Visibility, place_truths
+from yolo_jax.augment.mixing import Labelled, cutmix, cutout, mixup
 from yolo_jax.augment.placement import draw_crop, draw_layout
 from yolo_jax.augment.resample import resample
 from yolo_jax.config import DARKNET_GREY, Augment
+from yolo_jax.layers.progress import Progress
 from yolo_jax.ops import Truths
 
 DARKNET_VISIBILITY = Visibility(min_side=1.0, max_aspect=float("inf"), min_share=0.0)
@@ -26,40 +31,100 @@ class Canvases(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """What one sample is made of: its own image, three partners, and the labels of all four."""
+    """What one sample is made of: its own image, three partners, and the labels of all four.
 
-    images: Int[Array, "*batch 4"]  # positions among the Canvases
+    With MixUp or CutMix there are four more, for a second layer.
+    """
+
+    images: Int[Array, "*batch 4*layers"]  # positions among the Canvases
     truths: Truths  # in the pixels of their own canvases
-    tiles: Int[Array, "*batch capacity"]  # which of the four images each truth lies on
+    tiles: Int[Array, "*batch capacity"]  # which of the images each truth lies on
+
+    def layer(self, index: int) -> "Sample":
+        chex.assert_axis_dimension_gt(self.images, 0, 4 * index, custom_message="Mixing needs a Sample of 8 images.")
+        if len(self.images) == 4:
+            return self
+        truths = self.truths._replace(valid=self.truths.valid & (self.tiles // 4 == index))
+        return Sample(self.images[4 * index : 4 * index + 4], truths, self.tiles % 4)
 
 
 def augment(
-    key: Array, canvases: Canvases, sample: Sample, progress: Float[Array, ""] | float, settings: Augment, size: int
-) -> tuple[Float[Array, "size size 3"], Truths]:
-    """An image in [0, 1] and its truths. `progress` runs from 0 to 1 over the run."""
-    layout_key, colour_key = jax.random.split(key)
-    sizes = canvases.sizes[sample.images]
-    layout = draw_layout(
-        layout_key, sizes, size, settings, jnp.where(progress < settings.mosaic_until, settings.mosaic, 0)
-    )
-    needed = Visibility() if settings.kind == "yolov5" else DARKNET_VISIBILITY
-    image = _render(colour_key, canvases, sample, layout, settings, size)
-    return image, place_truths(sample.truths, sample.tiles, sizes, layout, size, needed)
+    key: Array, canvases: Canvases, sample: Sample, progress: Progress, settings: Augment, size: int
+) -> Labelled:
+    """An image in [0, 1] and its Truths."""
+    settings = settings.for_task("detection")
+
+    def draw(keys: Array, own: Sample, mosaic_rate: Float[Array, ""]) -> Labelled:
+        sizes = canvases.sizes[own.images]
+        layout = draw_layout(keys[0], sizes, size, settings, mosaic_rate)
+        needed = Visibility() if settings.kind == "yolov5" else DARKNET_VISIBILITY
+        image = _render(keys[1], canvases, own, layout, settings, size)
+        return Labelled(image, place_truths(own.truths, own.tiles, sizes, layout, size, needed))
+
+    return _draw_and_mix(key, draw, sample, progress, settings)
 
 
 def augment_classified(
-    key: Array, canvases: Canvases, sample: Sample, settings: Augment, size: int
-) -> tuple[Float[Array, "size size 3"], Int[Array, ""]]:
-    """A random crop in [0, 1], and its image's class."""
-    layout_key, colour_key = jax.random.split(key)
-    layout = draw_crop(layout_key, canvases.sizes[sample.images[0]], size, settings)
-    return _render(colour_key, canvases, sample, layout, settings, size), sample.truths.labels[0]
+    key: Array, canvases: Canvases, sample: Sample, progress: Progress, settings: Augment, size: int, num_classes: int
+) -> Labelled:
+    """A random crop in [0, 1], and each class's share of it."""
+    settings = settings.for_task("classification")
+
+    def draw(keys: Array, own: Sample, mosaic_rate: Float[Array, ""]) -> Labelled:
+        layout = draw_crop(keys[0], canvases.sizes[own.images], size, settings, mosaic_rate)
+        shares = jnp.eye(4)[0]
+        if settings.mosaic:
+            shares = layout.by_quadrant(jnp.eye(4), size, upright=_is_upright(settings)).mean(axis=(0, 1))
+        classes = jnp.zeros(num_classes).at[own.truths.labels].add(shares[own.tiles] * own.truths.valid)
+        return Labelled(_render(keys[1], canvases, own, layout, settings, size), classes)
+
+    return _draw_and_mix(key, draw, sample, progress, settings)
+
+
+def _draw_and_mix(
+    key: Array,
+    draw: Callable[[Array, Sample, Float[Array, ""]], Labelled],
+    sample: Sample,
+    progress: Progress,
+    settings: Augment,
+) -> Labelled:
+    """A sample gets at most one of MixUp and CutMix. If their rates add up to more than 1, they share in proportion."""
+    keys, mixing = jax.random.split(key, 8), jnp.asarray(progress < settings.mosaic_until)
+    mosaic_rate = mixing * float(settings.mosaic)
+    result = draw(keys[:2], sample.layer(0), mosaic_rate)
+    if settings.mixup or settings.cutmix:
+        first, second = result, draw(keys[2:4], sample.layer(1), mosaic_rate)
+        total = max(settings.mixup + settings.cutmix, 1)
+        u = total * jax.random.uniform(keys[4])
+        if settings.mixup:
+            mixed = _compact(mixup(keys[5], first, second, float(settings.mixup_alpha)))
+            result = optax.tree.where(mixing & (u < settings.mixup), mixed, result)
+        if settings.cutmix:
+            mixed = _compact(cutmix(keys[5], first, second))
+            result = optax.tree.where(mixing & (u >= total - settings.cutmix), mixed, result)
+    if settings.cutout:
+        chosen = jax.random.bernoulli(keys[6], float(settings.cutout))
+        result = optax.tree.where(chosen, cutout(keys[7], result, settings.cutout_size), result)
+    return result
+
+
+def _compact(mixed: Labelled) -> Labelled:
+    """Both layers' truths came from one padded list, so no place is in use in both halves of their join."""
+    if not isinstance(mixed.labels, Truths):
+        return mixed
+    capacity = len(mixed.labels.valid) // 2
+    places = jnp.arange(capacity) + capacity * mixed.labels.valid[capacity:]
+    return mixed._replace(labels=jax.tree.map(lambda x: x[places], mixed.labels))
+
+
+def _is_upright(settings: Augment) -> bool:
+    return settings.rotate == settings.shear == 0
 
 
 def _render(
     key: Array, canvases: Canvases, sample: Sample, layout: Layout, settings: Augment, size: int
 ) -> Float[Array, "size size 3"]:
-    upright, recoloured = settings.rotate == settings.shear == 0, settings.hue or settings.saturation or settings.value
+    upright, recoloured = _is_upright(settings), settings.hue or settings.saturation or settings.value
     draw = partial(
         resample, canvases.pixels, sample.images, canvases.sizes[sample.images], layout, size, upright=upright
     )

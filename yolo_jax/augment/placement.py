@@ -13,6 +13,7 @@ Spans = Float[Array, "4 2"]  # for each tile, along x and y, in shares of the in
 
 DARKNET_CUT = 0.3  # the most that the cut lies from the middle, as a share of the input
 SMALLEST_CROP = 0.05
+SCENE_ROOM = 4  # outputs on each side of a crop's middle, for a camera that turns or zooms out
 
 
 def draw_layout(
@@ -23,15 +24,22 @@ def draw_layout(
     return draw(key, sizes, output_size, settings, mosaic_rate)
 
 
-def draw_crop(key: Array, size: Int[Array, "2"], output_size: int, settings: Augment) -> Layout:
-    """A classifier's: the short side becomes 1 to `zoom` times the output's, and a square is taken from anywhere."""
-    key, aspect_key = jax.random.split(key)
-    u = jax.random.uniform(key, (11,))
-    shape = size * jnp.array([draw_factors(aspect_key, (), settings.aspect), 1])
-    extent = shape / shape.min() * output_size * (1 + (settings.zoom - 1) * u[0])
-    target = output_size / 2 + (extent - output_size) * u[3:5]
-    camera = _draw_camera(u[5:], target, _flips(u[1:3], settings), output_size, settings)
-    return Layout(jnp.tile(extent / size, (4, 1)), jnp.zeros((4, 2)), extent, extent, *camera)
+def draw_crop(
+    key: Array, sizes: Int[Array, "4 2"], output_size: int, settings: Augment, mosaic_rate: Float[Array, ""] | float
+) -> Layout:
+    """A classifier's: the short side becomes 1 to `zoom` times the output's, and a square is taken from anywhere.
+
+    Mosaic shows one quadrant of each of four such squares.
+    """
+    key, aspect_key, tile_key = jax.random.split(key, 3)
+    u, per_tile = jax.random.uniform(key, (11,)), jax.random.uniform(tile_key, (4, 3))
+    shapes = sizes * draw_factors(aspect_key, (4, 1), settings.aspect) ** jnp.array([1, 0])
+    sides = shapes / shapes.min(axis=1, keepdims=True) * output_size * (1 + (settings.zoom - 1) * per_tile[:, :1])
+    middle = jnp.full(2, float(SCENE_ROOM * output_size))  # of the scene, and of each tile's square
+    offsets = middle - output_size / 2 - (sides - output_size) * per_tile[:, 1:]
+    cut = jnp.where(u[0] < mosaic_rate, middle + jnp.round(DARKNET_CUT * (2 * u[3:5] - 1) * output_size), 2 * middle)
+    camera = _draw_camera(u[5:], middle, _flips(u[1:3], settings), output_size, settings)
+    return Layout(sides / sizes, offsets, cut, 2 * middle, *camera)
 
 
 def _draw_yolov5(

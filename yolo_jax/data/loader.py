@@ -90,7 +90,7 @@ class Loader:
         pools = [self.sampler.images_used_by(device_samples) for device_samples in samples]
         pixels = np.zeros((devices, max(map(len, pools)), self.side, self.side, 3), np.uint8)
         sizes = np.ones((*pixels.shape[:2], 2), np.int32)
-        chosen = np.zeros((devices, share, 4), np.int32)
+        chosen = np.zeros((devices, share, self.sampler.layers, 4), np.int32)
         boxes = np.zeros((devices, share, capacity, 4), np.float32)
         labels, tiles = np.zeros((2, devices, share, capacity), np.int32)
         valid = np.zeros((devices, share, capacity), bool)
@@ -101,15 +101,17 @@ class Loader:
             for row, sample in enumerate(samples[device]):
                 chosen[device, row] = update.tiles[sample] - pool.start
                 filled = 0
-                for tile, position in enumerate(update.tiles[sample]):
+                for (layer, tile), position in np.ndenumerate(update.tiles[sample]):
                     annotation = self.split.annotations[update.images[position]]
                     objects = ~annotation.crowd
                     where = device, row, slice(filled, filled := filled + int(objects.sum()))
                     boxes[where] = annotation.boxes[objects] * (images[position]["size"] * 2)
-                    labels[where], tiles[where], valid[where] = annotation.labels[objects], tile, True
+                    labels[where], tiles[where], valid[where] = annotation.labels[objects], 4 * layer + tile, True
 
         def deal(array: np.ndarray) -> Any:
             return array.reshape(devices, -1, self.accumulate, *array.shape[2:]).swapaxes(1, 2)
 
-        dealt = Sample(deal(chosen), Truths(deal(boxes), deal(labels), deal(valid)), deal(tiles))
+        dealt = Sample(
+            deal(chosen.reshape(devices, share, -1)), Truths(deal(boxes), deal(labels), deal(valid)), deal(tiles)
+        )
         return Batch(Canvases(pixels, sizes), dealt, deal(np.array(samples, np.int32)), size)  # type: ignore[arg-type]

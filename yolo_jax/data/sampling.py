@@ -14,12 +14,12 @@ LADDER_SAMPLE = 512  # updates looked at to choose the label capacities
 MIN_CAPACITY = 32
 RESIZE_EVERY = 10  # updates
 
-Partners = Literal["none", "shared", "fresh"]
+Partners = Literal["shared", "fresh"]
 
 
 class Update(NamedTuple):
     images: Int[np.ndarray, "decoded"]  # indices in the dataset
-    tiles: Int[np.ndarray, "samples tiles"]  # positions in `images`: a sample's own image, then its partners
+    tiles: Int[np.ndarray, "samples layers tiles"]  # positions in `images`: a sample's own image, then its partners
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,8 +28,10 @@ class Sampler:
 
     label_counts: Int[np.ndarray, "images"]
     update_size: int
-    partners: Partners
     seed: int
+    tiles: int = 4  # images in a layer: 4 for Mosaic, or 1
+    layers: int = 1  # 2 for MixUp and CutMix
+    partners: Partners = "shared"
 
     @property
     def steps_per_epoch(self) -> int:
@@ -38,19 +40,18 @@ class Sampler:
     def update(self, step: int) -> Update:
         epoch, index = divmod(step, self.steps_per_epoch)
         order, size = _shuffled(len(self.label_counts), self.seed, epoch), self.update_size
-        random, samples = np.random.default_rng([self.seed, 1, step]), np.arange(size)
-        if self.partners == "none":
-            return Update(order.take(index * size + samples, mode="wrap"), samples[:, None])
-        if self.partners == "fresh":
-            own = order.take(index * size + samples, mode="wrap")
-            partners = random.integers(len(order), size=(size, 3))
-            return Update(np.column_stack([own, partners]).ravel(), np.arange(4 * size).reshape(size, 4))
-        # A group is shuffled into a ring, and partners are the next three round it: no image meets itself.
-        tiles = np.empty((max(size, 4), 4), int)
+        random, shape = np.random.default_rng([self.seed, 1, step]), (size, self.layers, self.tiles)
+        if not self._shares:
+            own = order.take(index * size + np.arange(size), mode="wrap")
+            images = np.column_stack([own, random.integers(len(order), size=(size, self._per_sample - 1))]).ravel()
+            return Update(images, np.arange(len(images)).reshape(shape))
+        # A group is shuffled into a ring. A layer is the next images round it, and a second one those before.
+        steps = np.concatenate([np.arange(self.tiles), -1 - np.arange(self.tiles)])[: self._per_sample]
+        tiles = np.empty((max(size, 4), len(steps)), int)
         for group in self._groups():
             ring = random.permutation(group)
-            tiles[ring] = ring.take(np.arange(len(ring))[:, None] + np.arange(4), mode="wrap")
-        return Update(order.take(index * size + np.arange(len(tiles)), mode="wrap"), tiles[:size])
+            tiles[ring] = ring.take(np.arange(len(ring))[:, None] + steps, mode="wrap")
+        return Update(order.take(index * size + np.arange(len(tiles)), mode="wrap"), tiles[:size].reshape(shape))
 
     def input_size(self, step: int, sizes: Sequence[int]) -> int:
         """Multi-scale training: the same draw on every host."""
@@ -58,11 +59,10 @@ class Sampler:
 
     def images_used_by(self, samples: range) -> range:
         """The positions in `Update.images` that these samples may touch. They are the same at every step."""
-        if self.partners == "shared":
+        if self._shares:
             touched = [group for group in self._groups() if group[0] < samples.stop and group[-1] >= samples.start]
             return range(touched[0][0], touched[-1][-1] + 1)
-        each = 4 if self.partners == "fresh" else 1
-        return range(each * samples.start, each * samples.stop)
+        return range(self._per_sample * samples.start, self._per_sample * samples.stop)
 
     def capacity(self, update: Update) -> int:
         """The lowest rung that holds every label of the update's fullest sample."""
@@ -83,18 +83,27 @@ class Sampler:
             needs = needs[needs > rung]
         return (*rungs, top)
 
+    @property
+    def _per_sample(self) -> int:
+        return self.layers * self.tiles
+
+    @property
+    def _shares(self) -> bool:
+        return self.partners == "shared" and self._per_sample > 1
+
     def _groups(self) -> list[Int[np.ndarray, "members"]]:
         decoded = max(self.update_size, 4)
         return np.array_split(np.arange(decoded), math.ceil(decoded / GROUP_SIZE))
 
     def _need(self, update: Update) -> int:
-        return int(self.label_counts[update.images[update.tiles]].sum(axis=1).max())
+        return int(self.label_counts[update.images[update.tiles]].sum(axis=(1, 2)).max())
 
     def _greatest_need(self) -> int:
-        if self.partners != "shared":
-            return int(self.label_counts.max()) * (4 if self.partners == "fresh" else 1)
-        repeats = math.ceil(GROUP_SIZE / len(self.label_counts))  # a group of a tiny dataset holds an image again
-        return int(np.sort(self.label_counts).repeat(repeats)[-4:].sum())
+        if not self._shares:
+            return int(self.label_counts.max()) * self._per_sample
+        # A group of a tiny dataset holds an image again, and two layers go twice round a small group.
+        repeats = math.ceil(GROUP_SIZE / len(self.label_counts)) * math.ceil(self._per_sample / len(self._groups()[-1]))
+        return int(np.sort(self.label_counts).repeat(repeats)[-self._per_sample :].sum())
 
 
 @functools.lru_cache(maxsize=4)

@@ -15,6 +15,7 @@ from jaxtyping import Float32, Int32
 
 from yolo_jax.config import DARKNET_GREY, GREY, Inference, Suppression
 from yolo_jax.data.fitting import Pixels, Placement, fitted_size, letterbox, stretch
+from yolo_jax.errors import UserError
 from yolo_jax.inference.batching import bucket_for
 from yolo_jax.inference.inputs import Source
 from yolo_jax.inference.predictor import Fitted, Images, Predictor, Unreadable, as_fractions
@@ -46,8 +47,10 @@ class Detector(Predictor[Found]):
     def __init__(self, weights: Weights, settings: Inference | None = None, model: ModelBuilder | None = None) -> None:
         super().__init__(weights, settings, model)
         traits, chosen = self.spec.traits, dataclasses.asdict(self.settings)
-        own = {"nms": "diou" if traits.nms_exponent else "plain", "diou_exponent": traits.nms_exponent or 1.0}
-        chosen |= {name: value for name, value in own.items() if chosen[name] is None}
+        chosen |= {name: value for name, value in self.spec.own_nms.items() if chosen[name] is None}
+        for name, kind in {"diou_exponent": "diou", "soft_sigma": "soft"}.items():
+            if chosen["nms"] != kind and getattr(self.settings, name) != getattr(Inference, name):
+                raise UserError(f"{name} would do nothing, as the NMS is {chosen['nms']}. Add --nms {kind}.")
         self._suppression = Suppression(**{field.name: chosen[field.name] for field in dataclasses.fields(Suppression)})
         # Darknet always runs a model at its whole input shape, and pads with another grey.
         is_yolov5 = self.spec.architecture.family == "yolov5"

@@ -1,29 +1,45 @@
 """The blocks that every model is made of. Arrays are channels-last."""
 
-from yolo_jax.layers.block import ConvBlock, ConvChain, Style, alternating, fold_norms
-from yolo_jax.layers.convolution import convolve
+from yolo_jax.layers.activations import ACTIVATIONS, mish
+from yolo_jax.layers.block import BareConv, ConvBlock, ConvChain, Style, alternating, fold_norms
+from yolo_jax.layers.convolution import Convolution, convolve
+from yolo_jax.layers.cross_batch import CrossIterationNorm, CrossMiniBatchNorm
 from yolo_jax.layers.csp import C3, Bottleneck, CspStage, SplitCspStage
-from yolo_jax.layers.dropout import Dropout
+from yolo_jax.layers.dropout import DropBlock, Dropout
+from yolo_jax.layers.focus import Focus
 from yolo_jax.layers.norm import BatchNorm
-from yolo_jax.layers.spatial import SPPF, max_pool, passthrough, pooling_pyramid, space_to_depth, upsample
+from yolo_jax.layers.progress import at_progress
+from yolo_jax.layers.pyramid import PyramidBlock, pooling_pyramid, with_pyramid
+from yolo_jax.layers.spatial import max_pool, passthrough, shortcut, space_to_depth, upsample
 
 __all__ = [
+    "ACTIVATIONS",
     "C3",
-    "SPPF",
+    "BareConv",
     "BatchNorm",
     "Bottleneck",
     "ConvBlock",
     "ConvChain",
+    "Convolution",
+    "CrossIterationNorm",
+    "CrossMiniBatchNorm",
     "CspStage",
+    "DropBlock",
     "Dropout",
+    "Focus",
+    "PyramidBlock",
     "SplitCspStage",
     "Style",
     "alternating",
+    "at_progress",
     "convolve",
     "fold_norms",
     "max_pool",
+    "mish",
     "passthrough",
     "pooling_pyramid",
+    "shortcut",
     "space_to_depth",
     "upsample",
+    "with_pyramid",
 ]

@@ -2,39 +2,19 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from yolo_jax.layers.convolution import convolve
-from yolo_jax.layers.norm import BatchNorm, Features
+from yolo_jax.layers.arrays import Features
+from yolo_jax.layers.convolution import Convolution
+from yolo_jax.layers.norm import BatchNorm
 
 # U(±1/√fan_in), which YOLOv5 inherits from PyTorch.
 kernel_init = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
-
-
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "silu": jax.nn.silu,
-    "leaky": partial(jax.nn.leaky_relu, negative_slope=0.1),
-    "mish": jax.nn.mish,
-    "hardswish": jax.nn.hard_swish,
-    "relu": jax.nn.relu,
-    "linear": lambda x: x,
-    "logistic": jax.nn.sigmoid,
-    "swish": jax.nn.silu,
-    "hard_mish": lambda x: x * jnp.clip(x / 2 + 1, 0, 1),
-    "relu6": jax.nn.relu6,
-    "relie": partial(jax.nn.leaky_relu, negative_slope=0.01),
-    "elu": jax.nn.elu,
-    "selu": jax.nn.selu,
-    "gelu": jax.nn.gelu,
-    "tanh": jnp.tanh,
-}
 
 
 @dataclass(frozen=True)
@@ -47,6 +27,9 @@ class Style:
     momentum: float = 0.97
     axis_name: str | None = None  # the devices that a norm pools over
     dtype: DTypeLike = jnp.float32  # of activations; parameters and statistics are always float32
+
+    def make_norm(self) -> nn.Module:
+        return self.norm(self.epsilon, self.momentum, self.axis_name, name="norm")
 
 
 class ConvBlock(nn.Module):
@@ -65,13 +48,25 @@ class ConvBlock(nn.Module):
     def __call__(self, x: Features, *, train: bool) -> Features:
         style = self.style
         kernel = self.param("kernel", kernel_init, (self.size, self.size, x.shape[-1] // self.groups, self.features))
-        y = convolve(x.astype(style.dtype), kernel.astype(style.dtype), self.stride, self.padding)
+        conv = Convolution(x.astype(style.dtype), kernel, self.stride, self.padding)
+        y = conv.output()
         if not self.normalised or self.has_variable("params", "bias"):
             y += self.param("bias", self.bias_init, (self.features,)).astype(style.dtype)
         else:
-            norm = style.norm(style.epsilon, style.momentum, style.axis_name, name="norm")
-            y = norm(y, train=train, conv_input=x, kernel=kernel)
+            y = style.make_norm()(y, train=train, conv=conv)
         return style.activation(y)
+
+
+class BareConv(nn.Module):
+    """With no bias, norm or activation."""
+
+    features: int
+    size: int
+
+    @nn.compact
+    def __call__(self, x: Features) -> Features:
+        kernel = self.param("kernel", kernel_init, (self.size, self.size, x.shape[-1], self.features))
+        return Convolution(x, kernel).output()
 
 
 class ConvChain(nn.Module):

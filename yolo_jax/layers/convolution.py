@@ -1,15 +1,14 @@
 """The bare convolution, in the forms that XLA runs fast."""
 
+import dataclasses
 import functools
 import itertools
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from flax import struct
 
-from yolo_jax.layers.norm import Features
-
-Kernel = Float[Array, "size size inputs outputs"]
+from yolo_jax.layers.arrays import Features, Kernel
 
 _conv = functools.partial(jax.lax.conv_general_dilated, dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
@@ -28,6 +27,29 @@ def convolve(x: Features, kernel: Kernel, stride: int = 1, padding: int | None =
     if len(kernel) == stride == 1 and not padding:
         return x @ kernel[0, 0]  # on a CPU, the kernel's gradient is four times as fast this way
     return _with_fast_gradients(x, kernel, stride, padding)
+
+
+@struct.dataclass
+class Convolution:
+    """One use of `convolve`, which computes in the input's dtype. A norm is shown the one that made its input."""
+
+    input: Features
+    kernel: Kernel
+    stride: int = struct.field(pytree_node=False, default=1)
+    padding: int | None = struct.field(pytree_node=False, default=None)
+
+    @property
+    def groups(self) -> int:
+        return self.input.shape[3] // self.kernel.shape[2]
+
+    def output(self) -> Features:
+        return convolve(self.input, self.kernel.astype(self.input.dtype), self.stride, self.padding)
+
+    def kernel_gradient(self, cotangent: Features) -> Kernel:
+        """Of sum(output × cotangent), with a filter for each of the cotangent's channels."""
+        kernel = jnp.zeros((*self.kernel.shape[:3], cotangent.shape[3]))
+        _, pull_back = jax.vjp(lambda kernel: dataclasses.replace(self, kernel=kernel).output(), kernel)
+        return pull_back(cotangent.astype(self.input.dtype))[0]
 
 
 def _padded_conv(x: Features, kernel: Kernel, stride: int, padding: int) -> Features:

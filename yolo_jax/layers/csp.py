@@ -3,8 +3,8 @@
 import flax.linen as nn
 import jax.numpy as jnp
 
+from yolo_jax.layers.arrays import Features
 from yolo_jax.layers.block import ConvBlock, Style
-from yolo_jax.layers.norm import Features
 
 
 class Bottleneck(nn.Module):

@@ -1,10 +1,9 @@
-"""Layers that move values between places: pooling, upsampling and the passthrough."""
+"""Layers that move values between places: pooling, upsampling, the shortcut and the passthrough."""
 
 import flax.linen as nn
 import jax.numpy as jnp
 
-from yolo_jax.layers.block import ConvBlock, Style
-from yolo_jax.layers.norm import Features
+from yolo_jax.layers.arrays import Features
 
 
 def upsample(x: Features, factor: int = 2) -> Features:
@@ -26,12 +25,11 @@ def max_pool(x: Features, size: int, stride: int = 1, padding: int | None = None
     return nn.max_pool(x, (1, size), (1, stride), [(0, 0), ends])
 
 
-def pooling_pyramid(x: Features) -> list[Features]:
-    """`x`, and its pools of 5, 9 and 13 (He et al., 2015), which three chained pools of 5 give."""
-    pyramid = [x]
-    for _ in range(3):
-        pyramid.append(max_pool(pyramid[-1], 5))
-    return pyramid
+def shortcut(x: Features, other: Features) -> Features:
+    """Darknet's sum: a larger `other` is subsampled, and only the channels that both have are added."""
+    step = other.shape[2] // x.shape[2]
+    other = other[:, ::step, ::step, : x.shape[3]]
+    return x + jnp.pad(other, [(0, 0)] * 3 + [(0, x.shape[3] - other.shape[3])])
 
 
 def space_to_depth(x: Features, stride: int = 2) -> Features:
@@ -52,15 +50,3 @@ def passthrough(x: Features, stride: int = 2) -> Features:
 
 def _larger(a: Features, b: Features) -> Features:
     return jnp.where(a >= b, a, b)  # unlike `maximum`, a tie's gradient goes to the first, as in any pooling
-
-
-class SPPF(nn.Module):
-    """YOLOv5's spatial pyramid pooling."""
-
-    features: int
-    style: Style
-
-    @nn.compact
-    def __call__(self, x: Features, *, train: bool) -> Features:
-        pyramid = pooling_pyramid(ConvBlock(x.shape[-1] // 2, 1, self.style, name="reduce")(x, train=train))
-        return ConvBlock(self.features, 1, self.style, name="merge")(jnp.concatenate(pyramid, axis=-1), train=train)

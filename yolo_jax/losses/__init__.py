@@ -7,7 +7,19 @@ from yolo_jax.losses.assignment import (
     assign_by_anchor_iou,
     assign_by_side_ratio,
 )
-from yolo_jax.losses.box import BOX_LOSSES, BoxLoss, ciou_loss, diou_loss, giou_loss, iou_loss, squared_error_loss
+from yolo_jax.losses.box import (
+    BOX_LOSSES,
+    BoxLoss,
+    ciou_loss,
+    diou_loss,
+    giou_loss,
+    iou_loss,
+    l1_loss,
+    l2_loss,
+    log_iou_loss,
+    smooth_l1_loss,
+    squared_error_loss,
+)
 from yolo_jax.losses.terms import DetectionLoss, Term, reduce_terms
 from yolo_jax.losses.yolov2 import LIGHTNET, Yolov2Loss
 from yolo_jax.losses.yolov4 import Yolov4Loss
@@ -31,6 +43,10 @@ __all__ = [
     "diou_loss",
     "giou_loss",
     "iou_loss",
+    "l1_loss",
+    "l2_loss",
+    "log_iou_loss",
     "reduce_terms",
+    "smooth_l1_loss",
     "squared_error_loss",
 ]

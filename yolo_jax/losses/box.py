@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import chex
 import jax.numpy as jnp
+from optax.losses import huber_loss
 
 from yolo_jax.ops import centre, size
 from yolo_jax.ops.iou import Boxes, PerPair, ciou, diou, giou, iou
@@ -11,7 +12,7 @@ from yolo_jax.ops.iou import Boxes, PerPair, ciou, diou, giou, iou
 BoxLoss = Callable[[Boxes, Boxes], PerPair]
 
 CIOU_GAIN = 0.05
-SMALLEST_SIDE = 1e-6
+SMALLEST_SIDE = SMALLEST_IOU = 1e-6
 
 
 def default_gain(box_loss: BoxLoss) -> float:
@@ -28,6 +29,39 @@ def checked(box_loss: BoxLoss, predicted: Boxes, target: Boxes) -> PerPair:
     values = box_loss(predicted, target)
     chex.assert_shape(values, target.shape[:-1], custom_message="A box loss gives one value for each pair of boxes.")
     return values
+
+
+def with_gain(gain: float) -> Callable[[BoxLoss], BoxLoss]:
+    """The built-in gains give a typical match, a few cells wide and at IoU 0.6, about the gradient that CIoU gives."""
+
+    def mark(box_loss: BoxLoss) -> BoxLoss:
+        box_loss.gain = gain  # type: ignore[attr-defined]
+        return box_loss
+
+    return mark
+
+
+@with_gain(0.01)
+def l1_loss(predicted: Boxes, target: Boxes) -> PerPair:
+    """Summed over the four edges, as the next two are."""
+    return jnp.abs(predicted - target).sum(axis=-1)
+
+
+@with_gain(0.008)
+def l2_loss(predicted: Boxes, target: Boxes) -> PerPair:
+    return jnp.square(predicted - target).sum(axis=-1)
+
+
+@with_gain(0.016)
+def smooth_l1_loss(predicted: Boxes, target: Boxes) -> PerPair:
+    """d²/2 for an error of up to one cell, and |d| − ½ beyond (Girshick, 2015)."""
+    return huber_loss(predicted, target).sum(axis=-1)
+
+
+@with_gain(0.03)
+def log_iou_loss(predicted: Boxes, target: Boxes) -> PerPair:
+    """−ln IoU (Yu et al., 2016). For disjoint boxes it is ln 10⁶, with no gradient."""
+    return -jnp.log(jnp.maximum(iou(predicted, target), SMALLEST_IOU))
 
 
 def iou_loss(predicted: Boxes, target: Boxes) -> PerPair:
@@ -53,7 +87,11 @@ def squared_error_loss(predicted: Boxes, target: Boxes) -> PerPair:
 
 
 BOX_LOSSES: dict[str, BoxLoss] = {
+    "l1": l1_loss,
+    "l2": l2_loss,
+    "smooth-l1": smooth_l1_loss,
     "iou": iou_loss,
+    "log-iou": log_iou_loss,
     "giou": giou_loss,
     "diou": diou_loss,
     "ciou": ciou_loss,

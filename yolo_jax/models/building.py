@@ -1,33 +1,26 @@
 """From a description to a module and its first variables."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from yolo_jax.config import Precision
-from yolo_jax.layers.block import ACTIVATIONS, Style
+from yolo_jax.config import Norm, Precision
+from yolo_jax.errors import UserError
+from yolo_jax.layers import ACTIVATIONS, BatchNorm, CrossIterationNorm, CrossMiniBatchNorm, DropBlock, Style
+from yolo_jax.models.assembly import assemble
 from yolo_jax.models.classifier import BackboneClassifier, ClassHead
 from yolo_jax.models.darknet.network import from_cfg
 from yolo_jax.models.spec import ModelSpec
 from yolo_jax.models.yolo import Yolo
-from yolo_jax.models.yolov2 import yolov2, yolov2_tiny
-from yolo_jax.models.yolov4 import yolov4, yolov4_tiny
-from yolo_jax.models.yolov5 import yolov5
 
 # The module maps (images, *, train) to Levels. For classification it gives logits, or is a Yolo whose backbone is used.
 ModelBuilder = Callable[[ModelSpec, Style], nn.Module]
 
-FAMILIES: dict[str, ModelBuilder] = {
-    "yolov5": yolov5,
-    "yolov4": yolov4,
-    "yolov4-tiny": yolov4_tiny,
-    "yolov2": yolov2,
-    "yolov2-tiny": yolov2_tiny,
-    "cfg": from_cfg,
-}
+PLAIN_NORM = Norm(momentum=Style.momentum)
 
 
 def build_model(
@@ -35,23 +28,35 @@ def build_model(
     builder: ModelBuilder | None = None,
     *,
     precision: Precision = "auto",
-    momentum: float = Style.momentum,
+    norm: Norm = PLAIN_NORM,
     axis_name: str | None = None,
 ) -> nn.Module:
+    """`norm`, with no `auto` left, matters only in training. The norms' epsilon is the spec's."""
     if precision == "auto":
         precision = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-    activation = spec.architecture.activation
+    chosen = spec.architecture
     style = Style(
-        activation=ACTIVATIONS[spec.traits.activation if activation == "auto" else activation],
+        activation=ACTIVATIONS[spec.traits.activation if chosen.activation == "auto" else chosen.activation],
+        norm=_norm_layer(norm),
         epsilon=spec.epsilon,
-        momentum=momentum,
+        momentum=float(norm.momentum),
         axis_name=axis_name,
         dtype=jnp.dtype(precision),
     )
-    model = (builder or FAMILIES[spec.architecture.family])(spec, style)
+    model = (builder or (from_cfg if chosen.family == "cfg" else assemble))(spec, style)
     if spec.task == "classification" and isinstance(model, Yolo):
-        return BackboneClassifier(model.backbone, ClassHead(len(spec.classes)))
-    return model
+        model = BackboneClassifier(model.backbone, ClassHead(len(spec.classes)))
+    if not chosen.dropblock:
+        return model
+    if not hasattr(model, "dropblock"):
+        raise UserError("model.dropblock can't reach into your model. Make it a Yolo, or use layers.DropBlock in it.")
+    return model.clone(dropblock=DropBlock(chosen.dropblock, chosen.dropblock_size, axis_name))
+
+
+def _norm_layer(norm: Norm) -> Callable[..., nn.Module]:
+    if norm.kind == "cbn":
+        return partial(CrossIterationNorm, window=int(norm.window), burn_in=float(norm.burn_in))
+    return CrossMiniBatchNorm if norm.kind == "cmbn" else BatchNorm
 
 
 def initialise(model: nn.Module, key: jax.Array) -> dict[str, Any]:

@@ -4,8 +4,8 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from yolo_jax.layers.arrays import Features, Images
 from yolo_jax.layers.block import kernel_init
-from yolo_jax.layers.norm import Features
 
 Logits = Float[Array, "batch classes"]
 
@@ -13,9 +13,11 @@ Logits = Float[Array, "batch classes"]
 class BackboneClassifier(nn.Module):
     backbone: nn.Module  # images to feature maps, finest first
     head: nn.Module  # the coarsest feature map to logits
+    dropblock: nn.Module | None = None
 
-    def __call__(self, images: Float[Array, "batch height width 3"], *, train: bool) -> Logits:
-        return self.head(self.backbone(images, train=train)[-1])
+    def __call__(self, images: Images, *, train: bool) -> Logits:
+        x = self.backbone(images, train=train)[-1]
+        return self.head(self.dropblock(x, train=train) if self.dropblock else x)
 
 
 class ClassHead(nn.Module):

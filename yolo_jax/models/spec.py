@@ -2,9 +2,9 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from yolo_jax.config import DARKNET_EPSILON, Anchors, Auto, Config, Model, Resize, Task
+from yolo_jax.config import DARKNET_EPSILON, Anchors, Auto, Config, Model, Pyramid, Resize, Task
 from yolo_jax.errors import UserError
 from yolo_jax.models.darknet.graph import Graph, read_graph
 
@@ -19,6 +19,23 @@ class Traits(NamedTuple):
     nms_exponent: float | None = None  # of DIoU-NMS, if that is its NMS
     stride: int = 32  # the input's sides are multiples of this
 
+
+class Parts(NamedTuple):
+    """What a model is put together from, with no `auto` left."""
+
+    backbone: str
+    pyramid: Pyramid
+    neck: str  # "own" is that of the head's family
+    head: str  # a family
+
+
+PARTS = {
+    "yolov5": Parts("cspdarknet", "sppf", "pan", "yolov5"),
+    "yolov4": Parts("cspdarknet53", "sppf", "pan", "yolov4"),
+    "yolov4-tiny": Parts("cspdarknet-tiny", "none", "own", "yolov4-tiny"),
+    "yolov2": Parts("darknet19", "none", "own", "yolov2"),
+    "yolov2-tiny": Parts("darknet-tiny", "none", "own", "yolov2-tiny"),
+}
 
 _YOLOV5_ANCHORS = (
     ((10, 13), (16, 30), (33, 23)),
@@ -59,7 +76,7 @@ class ModelSpec:
         """The model that a Darknet cfg describes. Its classes are named by their numbers."""
         graph = read_graph(text, origin)
         classes, (width, height) = tuple(map(str, range(graph.num_classes))), graph.input_shape
-        spec = cls(Model("cfg", 1.0, 1.0), classes, max(width, height), graph.resize, DARKNET_EPSILON)
+        spec = cls(Model("cfg", depth=1.0, width=1.0), classes, max(width, height), graph.resize, DARKNET_EPSILON)
         return dataclasses.replace(spec, task=graph.task, aspect=width / height, cfg=text)
 
     @classmethod
@@ -70,8 +87,44 @@ class ModelSpec:
         return dataclasses.replace(spec, resize=spec.traits.resize if config.resize == "auto" else config.resize)
 
     @property
+    def parts(self) -> Parts:
+        """The backbone is by default the family's, and the pyramid and the neck are those that go with the head."""
+        chosen = self.architecture
+        parts = PARTS[chosen.family if chosen.head == "auto" else chosen.head]
+        parts = parts._replace(backbone=PARTS[chosen.family].backbone)
+        if chosen.backbone == "cspdarknet-spp":
+            parts = parts._replace(pyramid="none")
+        return parts._replace(**{name: value for name in Parts._fields if (value := getattr(chosen, name)) != "auto"})
+
+    @property
     def traits(self) -> Traits:
-        return TRAITS[self.architecture.family] if self.cfg is None else _traits_of(read_graph(self.cfg))
+        if self.cfg is not None:
+            return _traits_of(read_graph(self.cfg))
+        of_head = TRAITS[self.parts.head]
+        # Only a head's own neck gives fewer than three levels.
+        anchors = of_head.anchors if self.parts.neck == "own" or len(of_head.anchors) == 3 else _YOLOV4_ANCHORS
+        return TRAITS[self.architecture.family]._replace(anchors=anchors, loss=of_head.loss)
+
+    @property
+    def activation(self) -> str:
+        """The one that all blocks have, or `auto` where the model has its own mix."""
+        is_mixed = self.cfg is not None or self.architecture.family == "yolov4" or self.parts.head == "yolov4"
+        chosen = self.architecture.activation
+        return self.traits.activation if chosen == "auto" and not is_mixed else chosen
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """Of a built-in model's levels."""
+        return (8, 16, 32)[-len(self.traits.anchors) :]
+
+    @property
+    def own_nms(self) -> dict[str, Any]:
+        """The settings of `Suppression` that this model predicts with, unless it is told otherwise."""
+        chosen, exponent = self.architecture, self.traits.nms_exponent
+        return {
+            "nms": ("diou" if exponent else "plain") if chosen.nms == "auto" else chosen.nms,
+            "diou_exponent": (exponent or 1.0) if chosen.diou_exponent == "auto" else chosen.diou_exponent,
+        }
 
     @property
     def anchors(self) -> Anchors:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
 from yolo_jax.config import Anchors
+from yolo_jax.layers.arrays import Features, Images
 from yolo_jax.layers.block import kernel_init
-from yolo_jax.layers.norm import Features
 from yolo_jax.models.decoding import BoxDecoder, Level
 
 
@@ -20,9 +20,13 @@ class Yolo(nn.Module):
     backbone: nn.Module  # images to feature maps, finest first
     neck: nn.Module  # feature maps to feature maps
     head: nn.Module  # feature maps to Levels
+    dropblock: nn.Module | None = None
 
-    def __call__(self, images: Float[Array, "batch height width 3"], *, train: bool) -> tuple[Level, ...]:
-        return self.head(self.neck(self.backbone(images, train=train), train=train), train=train)
+    def __call__(self, images: Images, *, train: bool) -> tuple[Level, ...]:
+        features = self.backbone(images, train=train)
+        if self.dropblock:
+            features = [*features[:-2], *(self.dropblock(x, train=train) for x in features[-2:])]
+        return self.head(self.neck(features, train=train), train=train)
 
 
 class Head(nn.Module):

@@ -4,42 +4,44 @@ from collections.abc import Sequence
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jaxtyping import Array, Float
 
-from yolo_jax.layers import ConvBlock, ConvChain, Style, alternating, max_pool, passthrough
-from yolo_jax.layers.norm import Features
+from yolo_jax.config import Pyramid
+from yolo_jax.layers import ConvBlock, ConvChain, Style, alternating, max_pool, passthrough, with_pyramid
+from yolo_jax.layers.arrays import Features, Images
+from yolo_jax.models.backbone import Backbone
 from yolo_jax.models.decoding import AnchorDecoder
 from yolo_jax.models.spec import ModelSpec
 from yolo_jax.models.yolo import Head, Yolo, scale_width
 
 
 def yolov2(spec: ModelSpec, style: Style) -> Yolo:
-    width = spec.architecture.width
-    return Yolo(backbone=Darknet19(width, style), neck=PassthroughNeck(width, style), head=_region_head(spec))
+    depth, width = spec.architecture.depth, spec.architecture.width
+    return Yolo(Darknet19(depth, width, style), PassthroughNeck(width, style, spec.parts.pyramid), _region_head(spec))
 
 
 def yolov2_tiny(spec: ModelSpec, style: Style) -> Yolo:
-    neck = TinyNeck(spec.architecture.halve_last, style)
-    return Yolo(backbone=TinyBackbone(spec.architecture.width, style), neck=neck, head=_region_head(spec))
+    chosen = spec.architecture
+    neck = TinyNeck(chosen.halve_last, style, spec.parts.pyramid)
+    return Yolo(TinyDarknet(chosen.depth, chosen.width, style), neck, _region_head(spec))
 
 
 def _region_head(spec: ModelSpec) -> Head:
-    return Head(len(spec.classes), spec.anchors, (32,), AnchorDecoder(), softmax=True)
+    return Head(len(spec.classes), spec.anchors, spec.strides, AnchorDecoder(), softmax=True)
 
 
-class Darknet19(nn.Module):
-    """The classifier's first 18 convs: feature maps at strides 8, 16 and 32."""
-
-    width: float
-    style: Style
+class Darknet19(Backbone):
+    """The classifier's first 18 convs."""
 
     @nn.compact
-    def __call__(self, images: Float[Array, "batch height width 3"], *, train: bool) -> list[Features]:
-        x, stages = images, []
-        for stage, (features, length) in enumerate([(32, 1), (64, 1), (128, 3), (256, 3), (512, 5), (1024, 5)]):
-            blocks = alternating(scale_width(features, self.width), length, first=3)
-            x = ConvChain(blocks, self.style, name=f"stage{stage}")(max_pool(x, 2, 2) if stage else x, train=train)
-            stages.append(x)
+    def __call__(self, images: Images, *, train: bool) -> list[Features]:
+        def chain(x: Features, stage: int, length: int) -> Features:
+            blocks = alternating(self.wide(32 << stage), length, first=3)
+            return ConvChain(blocks, self.style, name=f"stage{stage}")(x, train=train)
+
+        x = self.stem(images, 32, 3, train=train) if self.focus else max_pool(chain(images, 0, 1), 2, 2)
+        stages = [chain(x, 1, 1)]
+        for stage, length in enumerate([3, 3, 5, 5], start=2):
+            stages.append(chain(max_pool(stages[-1], 2, 2), stage, length))
         return stages[-3:]
 
 
@@ -48,36 +50,38 @@ class PassthroughNeck(nn.Module):
 
     width: float
     style: Style
+    pyramid: Pyramid = "none"
 
     @nn.compact
     def __call__(self, features: Sequence[Features], *, train: bool) -> list[Features]:
+        features = with_pyramid(features, self.pyramid, self.style, train=train)
         wide, narrow = scale_width(1024, self.width), scale_width(64, self.width)
         coarse = ConvChain(((wide, 3),) * 2, self.style, name="coarse")(features[-1], train=train)
         fine = passthrough(ConvBlock(narrow, 1, self.style, name="fine")(features[-2], train=train))
         return [ConvBlock(wide, 3, self.style, name="output0")(jnp.concatenate([fine, coarse], axis=-1), train=train)]
 
 
-class TinyBackbone(nn.Module):
+class TinyDarknet(Backbone):
     """Seven 3×3 convs with a pool between each two. The last pool keeps the size."""
 
-    width: float
-    style: Style
-
     @nn.compact
-    def __call__(self, images: Float[Array, "batch height width 3"], *, train: bool) -> list[Features]:
-        x, stages = images, []
-        for stage, features in enumerate([16, 32, 64, 128, 256, 512, 1024]):
-            x = max_pool(x, 2, 1 if stage == 6 else 2) if stage else x
-            x = ConvBlock(scale_width(features, self.width), 3, self.style, name=f"stage{stage}")(x, train=train)
-            stages.append(x)
-        return [stages[3], stages[4], x]
+    def __call__(self, images: Images, *, train: bool) -> list[Features]:
+        def conv(x: Features, stage: int) -> Features:
+            return ConvBlock(self.wide(16 << stage), 3, self.style, name=f"stage{stage}")(x, train=train)
+
+        x = self.stem(images, 16, 3, train=train) if self.focus else max_pool(conv(images, 0), 2, 2)
+        stages = [conv(x, 1)]
+        for stage in range(2, 7):
+            stages.append(conv(max_pool(stages[-1], 2, 1 if stage == 6 else 2), stage))
+        return [stages[2], stages[3], stages[5]]
 
 
 class TinyNeck(nn.Module):
     halved: bool
     style: Style
+    pyramid: Pyramid = "none"
 
     @nn.compact
     def __call__(self, features: Sequence[Features], *, train: bool) -> list[Features]:
-        x = features[-1]
+        x = with_pyramid(features, self.pyramid, self.style, train=train)[-1]
         return [ConvBlock(x.shape[-1] // (1 + self.halved), 3, self.style, name="output0")(x, train=train)]

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jaxtyping import Array, Float
 
+from yolo_jax.config import Pyramid
 from yolo_jax.layers import (
+    ACTIVATIONS,
+    Bottleneck,
     ConvBlock,
     ConvChain,
     CspStage,
@@ -17,55 +19,71 @@ from yolo_jax.layers import (
     max_pool,
     pooling_pyramid,
     upsample,
+    with_pyramid,
 )
-from yolo_jax.layers.block import ACTIVATIONS
-from yolo_jax.layers.norm import Features
+from yolo_jax.layers.arrays import Features, Images
+from yolo_jax.models.backbone import Backbone
 from yolo_jax.models.decoding import AnchorDecoder
 from yolo_jax.models.spec import ModelSpec
-from yolo_jax.models.yolo import Head, Yolo, scale_repeats, scale_width
+from yolo_jax.models.yolo import Head, Yolo
 
 
 def yolov4(spec: ModelSpec, style: Style) -> Yolo:
     """Mish in the backbone and leaky after it, unless one activation is asked for."""
-    architecture = spec.architecture
+    chosen = spec.architecture
     leaky = dataclasses.replace(style, activation=ACTIVATIONS["leaky"])
     return Yolo(
-        backbone=CspDarknet53(architecture.depth, architecture.width, style),
-        neck=PathAggregation(leaky if architecture.activation == "auto" else style),
-        head=Head(len(spec.classes), spec.anchors, (8, 16, 32), tuple(map(AnchorDecoder, (1.2, 1.1, 1.05)))),
+        backbone=CspDarknet53(chosen.depth, chosen.width, style),
+        neck=PathAggregation(leaky if chosen.activation == "auto" else style, spec.parts.pyramid),
+        head=Head(len(spec.classes), spec.anchors, spec.strides, tuple(map(AnchorDecoder, (1.2, 1.1, 1.05)))),
     )
 
 
 def yolov4_tiny(spec: ModelSpec, style: Style) -> Yolo:
     return Yolo(
-        backbone=TinyBackbone(spec.architecture.width, style),
-        neck=TinyPyramid(style),
-        head=Head(len(spec.classes), spec.anchors, (16, 32), AnchorDecoder(scale_x_y=1.05)),
+        backbone=TinyCspDarknet(spec.architecture.depth, spec.architecture.width, style),
+        neck=TinyPyramid(style, spec.parts.pyramid),
+        head=Head(len(spec.classes), spec.anchors, spec.strides, AnchorDecoder(scale_x_y=1.05)),
     )
 
 
-class CspDarknet53(nn.Module):
-    """Feature maps at strides 8, 16 and 32."""
-
-    depth: float
-    width: float
-    style: Style
+class Darknet53(Backbone):
+    """YOLOv3's backbone (Redmon and Farhadi, 2018)."""
 
     @nn.compact
-    def __call__(self, images: Float[Array, "batch height width 3"], *, train: bool) -> list[Features]:
-        x, stages = ConvBlock(scale_width(32, self.width), 3, self.style, name="stem")(images, train=train), []
-        for stage, (features, repeats) in enumerate([(64, 1), (128, 2), (256, 8), (512, 8), (1024, 4)], start=1):
-            features, repeats = scale_width(features, self.width), scale_repeats(repeats, self.depth)
-            x = ConvBlock(features, 3, self.style, stride=2, name=f"down{stage}")(x, train=train)
-            x = CspStage(repeats, self.style, first=stage == 1, name=f"stage{stage}")(x, train=train)
+    def __call__(self, images: Images, *, train: bool) -> list[Features]:
+        def down(x: Features, stage: int) -> Features:
+            return ConvBlock(self.wide(32 << stage), 3, self.style, stride=2, name=f"down{stage}")(x, train=train)
+
+        if self.focus:
+            x = self.stem(images, 64, 3, train=train)
+        else:
+            x = down(ConvBlock(self.wide(32), 3, self.style, name="stem")(images, train=train), 1)
+        stages = []
+        for stage, repeats in enumerate([1, 2, 8, 8, 4], start=1):
+            x = self._stage(down(x, stage) if stage > 1 else x, stage, self.deep(repeats), train)
             stages.append(x)
         return stages[-3:]
+
+    @nn.nowrap
+    def _stage(self, x: Features, stage: int, repeats: int, train: bool) -> Features:
+        for index in range(repeats):
+            x = Bottleneck(self.style, narrowing=2, name=f"stage{stage}_{index}")(x, train=train)
+        return x
+
+
+class CspDarknet53(Darknet53):
+    @nn.nowrap
+    def _stage(self, x: Features, stage: int, repeats: int, train: bool) -> Features:
+        return CspStage(repeats, self.style, first=stage == 1, name=f"stage{stage}")(x, train=train)
 
 
 class PathAggregation(nn.Module):
     """Spatial pyramid pooling, a top-down pass (FPN) and a bottom-up one (PAN), each fusing by concatenation."""
 
     style: Style
+    pyramid: Pyramid = "sppf"
+    bottom_up: bool = True  # without this pass, it is an FPN, as in YOLOv3
 
     @nn.compact
     def __call__(self, features: Sequence[Features], *, train: bool) -> list[Features]:
@@ -86,27 +104,22 @@ class PathAggregation(nn.Module):
             return fuse([below, coarse], 2 * coarse.shape[-1], f"bottom_up{level}")
 
         c3, c4, c5 = features
-        pooled = pooling_pyramid(fuse([c5], c5.shape[-1], "before_pyramid", length=3))
+        pooled = pooling_pyramid(fuse([c5], c5.shape[-1], "before_pyramid", length=3), self.pyramid)
         p5 = fuse(pooled[::-1], c5.shape[-1], "after_pyramid", length=3)
         p4 = top_down(p5, c4, 4)
         n3 = top_down(p4, c3, 3)
         output3 = conv(n3, c3.shape[-1], 3, "output0")
-        n4 = bottom_up(n3, p4, 4)
+        n4 = bottom_up(n3, p4, 4) if self.bottom_up else p4
         output4 = conv(n4, c4.shape[-1], 3, "output1")
-        return [output3, output4, conv(bottom_up(n4, p5, 5), c5.shape[-1], 3, "output2")]
+        n5 = bottom_up(n4, p5, 5) if self.bottom_up else p5
+        return [output3, output4, conv(n5, c5.shape[-1], 3, "output2")]
 
 
-class TinyBackbone(nn.Module):
-    """Feature maps at strides 8, 16 and 32."""
-
-    width: float
-    style: Style
-
+class TinyCspDarknet(Backbone):
     @nn.compact
-    def __call__(self, images: Float[Array, "batch height width 3"], *, train: bool) -> list[Features]:
-        x, stages = images, []
-        for index, features in enumerate([32, 64]):
-            x = ConvBlock(scale_width(features, self.width), 3, self.style, 2, name=f"stem{index}")(x, train=train)
+    def __call__(self, images: Images, *, train: bool) -> list[Features]:
+        x, stages = self.stem(images, 32, 3, train=train), []
+        x = ConvBlock(self.wide(64), 3, self.style, stride=2, name="down")(x, train=train)
         for stage in (1, 2, 3):
             main, both = SplitCspStage(self.style, name=f"stage{stage}")(x, train=train)
             x = max_pool(both, 2, 2)
@@ -118,10 +131,11 @@ class TinyPyramid(nn.Module):
     """One top-down step, giving strides 16 and 32."""
 
     style: Style
+    pyramid: Pyramid = "none"
 
     @nn.compact
     def __call__(self, features: Sequence[Features], *, train: bool) -> list[Features]:
-        c4, c5 = features[-2:]
+        c4, c5 = with_pyramid(features[-2:], self.pyramid, self.style, train=train)
         p5 = ConvBlock(c5.shape[-1] // 2, 1, self.style, name="lateral5")(c5, train=train)
         output5 = ConvBlock(c5.shape[-1], 3, self.style, name="output1")(p5, train=train)
         above = upsample(ConvBlock(c4.shape[-1] // 2, 1, self.style, name="up4")(p5, train=train))

@@ -3,6 +3,9 @@
 A candidate is a (box, class) pair whose score is above `settings.score`. The definition: take the best remaining
 candidate, where a tie goes to the lower box index and then to the lower class; remove the candidates of its class
 (of any class if `agnostic`) whose overlap with it is strictly above `settings.iou`; repeat until `max_boxes` are taken.
+
+Soft-NMS (Bodla et al., 2017) lowers those candidates' scores instead, and removes the ones that fall to the threshold:
+`soft` multiplies each by exp(−IoU² / σ), and `soft-linear` by 1 − IoU where the IoU is above `settings.iou`.
 """
 
 from collections.abc import Callable
@@ -19,6 +22,8 @@ from yolo_jax.ops.iou import diou, iou
 
 ROUND_SIZE = 256  # boxes looked at together: it sets the speed, never the result
 GONE = -jnp.inf
+SOFT = ("soft", "soft-linear")
+LOG_OF_ZERO = -1e4  # finite, for matrix products
 
 Lookup = Callable[[Int[Array, "k"]], tuple[Float[Array, "k 4"], Float[Array, "k classes"]]]
 
@@ -95,6 +100,19 @@ def _overlaps(a: Float[Array, "... 4"], b: Float[Array, "... 4"], settings: Supp
     return (diou(a, b, exponent=settings.diou_exponent) if settings.nms == "diou" else iou(a, b)) > settings.iou
 
 
+def _log_decay(a: Float[Array, "... 4"], b: Float[Array, "... 4"], settings: Suppression) -> Float[Array, "..."]:
+    """Of Soft-NMS. As logarithms, the factors from many boxes add."""
+    overlap = iou(a, b)
+    if settings.nms == "soft":
+        return -(overlap**2) / settings.soft_sigma
+    return jnp.where(overlap > settings.iou, jnp.maximum(jnp.log1p(-jnp.minimum(overlap, 1)), LOG_OF_ZERO), 0)
+
+
+def _decayed(scores: Float[Array, "..."], log_decay: Float[Array, "..."], settings: Suppression) -> Float[Array, "..."]:
+    scores = scores * jnp.exp(log_decay)
+    return jnp.where(scores > settings.score, scores, GONE)
+
+
 def _remove_suppressed(
     scores: Float[Array, "k classes"],
     boxes: Float[Array, "k 4"],
@@ -104,9 +122,12 @@ def _remove_suppressed(
 ) -> Float[Array, "k classes"]:
     """Remove what earlier rounds took, and what that suppresses."""
     earlier = kept.detections
-    hit = _overlaps(boxes[:, None], earlier.boxes, settings) | (indices[:, None] == kept.indices)  # (k, max_boxes)
     its_class = (earlier.labels[:, None] == jnp.arange(scores.shape[1])) | settings.agnostic  # (max_boxes, classes)
-    hits = hit.astype(float) @ (its_class & earlier.valid[:, None]).astype(float)
+    its_class, same = (its_class & earlier.valid[:, None]).astype(float), indices[:, None] == kept.indices
+    if settings.nms in SOFT:
+        logs = jnp.where(same, LOG_OF_ZERO, _log_decay(boxes[:, None], earlier.boxes, settings))  # (k, max_boxes)
+        return _decayed(scores, jnp.matmul(logs, its_class, precision="highest"), settings)
+    hits = (_overlaps(boxes[:, None], earlier.boxes, settings) | same).astype(float) @ its_class
     return jnp.where(hits > 0, GONE, scores)
 
 
@@ -131,9 +152,12 @@ def _take_greedily(
         scores, best, kept = state
         winner = best.argmax()
         label = scores[:, winner].argmax()
-        hit = _overlaps(boxes, boxes[winner], settings) | (indices == indices[winner])
-        its_class = (jnp.arange(len(scores)) == label) | settings.agnostic
-        scores = jnp.where(its_class[:, None] & hit, GONE, scores)
+        its_class, same = (jnp.arange(len(scores))[:, None] == label) | settings.agnostic, indices == indices[winner]
+        if settings.nms in SOFT:
+            logs = jnp.where(same, LOG_OF_ZERO, _log_decay(boxes, boxes[winner], settings))
+            scores = _decayed(scores, its_class * logs, settings)
+        else:
+            scores = jnp.where(its_class & (_overlaps(boxes, boxes[winner], settings) | same), GONE, scores)
         found = Detections(boxes[winner], best[winner], label, jnp.array(True))
         detections = jax.tree.map(lambda rows, row: rows.at[kept.total].set(row), kept.detections, found)
         return (

@@ -22,6 +22,7 @@ def _above_one(factor: float) -> float:
 # key: (Darknet's default, our setting, its value)
 _NET: dict[str, tuple[float, str, Translate]] = {
     "flip": (1, "augment.flip", lambda on: 0.5 * bool(on)),
+    **{key: (0, f"augment.{key}", lambda on: 0.5 * bool(on)) for key in ("mosaic", "mixup", "cutmix")},
     "hue": (0, "augment.hue", float),
     "saturation": (1, "augment.saturation", lambda factor: round(_above_one(factor) - 1, 6)),
     "exposure": (1, "augment.value", lambda factor: round(_above_one(factor) - 1, 6)),
@@ -32,7 +33,7 @@ _DETECTOR: dict[str, tuple[float, str, Translate]] = {
     "random": (0, "multi_scale", bool),
 }
 _SETTINGS: dict[tuple[str, str], dict[str, tuple[float, str, Translate]]] = {
-    ("detection", "net"): _NET | {"mosaic": (0, "augment.mosaic", lambda on: 0.5 * bool(on))},
+    ("detection", "net"): _NET,
     ("detection", "yolo"): _DETECTOR
     | {
         "ignore_thresh": (0.5, "loss.ignore_iou", float),
@@ -43,7 +44,7 @@ _SETTINGS: dict[tuple[str, str], dict[str, tuple[float, str, Translate]]] = {
     | {
         "thresh": (0.5, "loss.ignore_iou", float),
         "rescore": (0, "loss.rescore", bool),
-        "coord_scale": (1, "loss.box_gain", float),
+        "coord_scale": (1, "loss.box_gain", lambda scale: "auto" if scale == 1 else scale),
         "class_scale": (1, "loss.class_gain", float),
         "object_scale": (1, "loss.object_weight", float),
     },
@@ -65,7 +66,7 @@ _OF_THE_MODEL = {
 _AS_WE_DO = {
     **dict.fromkeys(["batch_normalize", "bias_match", "absolute", "truth_thresh", "noobject_scale"], 1),
     **dict.fromkeys(["cls_normalizer", "obj_normalizer"], 1),
-    **dict.fromkeys(["angle", "objectness_smooth", "focal_loss", "mixup", "cutmix", "blur", "dropblock", "cbn"], 0),
+    **dict.fromkeys(["angle", "objectness_smooth", "focal_loss", "blur", "dropblock", "cbn"], 0),
 }
 _INSTEAD = {
     "the batch is --batch-size × --accumulate": ("batch", "subdivisions"),
@@ -75,6 +76,13 @@ _INSTEAD = {
     ),
     "the gains and the box update are the --loss.* settings": (
         *("iou_normalizer", "cls_normalizer", "obj_normalizer", "noobject_scale", "max_delta", "type"),
+    ),
+    "the norm is --norm.kind": ("batch_normalize", "cbn"),
+    "self-adversarial training is --augment.sat": ("adversarial_lr",),
+    "this is plain dropout, and DropBlock is --model.dropblock": (
+        "dropblock",
+        "dropblock_size_abs",
+        "dropblock_size_rel",
     ),
     "crops follow --augment.zoom": ("min_crop", "max_crop"),
 }

@@ -54,5 +54,5 @@ class Checkpoints:
 
 def _layout(state: TrainState) -> dict[str, list[Any]]:
     """The names and shapes of the arrays that each vector holds, in order."""
-    groups = (*state.params.layout, *state.statistics.layout)
+    groups = (*state.params.layout, *state.statistics.layout, *state.memory.layout)
     return {group: [["/".join(path), list(shape)] for path, shape in members] for group, members in groups}

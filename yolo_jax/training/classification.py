@@ -3,37 +3,38 @@
 from dataclasses import dataclass
 from typing import Any
 
-import flax.linen as nn
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, Key
+from jaxtyping import Array, Float, Key
 
 from yolo_jax.augment import Canvases, Sample, augment_classified
-from yolo_jax.config import Augment, Inference
+from yolo_jax.config import Inference
 from yolo_jax.evaluation import evaluate
 from yolo_jax.inference import Classifier
 from yolo_jax.losses import Term
-from yolo_jax.losses.classes import cross_entropy
+from yolo_jax.losses.classes import PerClass, cross_entropy
 from yolo_jax.models.classifier import Logits
 from yolo_jax.report.pictures import draw_class
+from yolo_jax.training.image_objective import ImageObjective
 from yolo_jax.training.image_task import ImageTask
 from yolo_jax.weights import Weights
 
 
 @dataclass(frozen=True)
-class ClassificationObjective:
-    model: nn.Module
+class ClassificationObjective(ImageObjective):
+    num_classes: int
     label_smoothing: float
-    augmentation: Augment
 
     def prepare(
         self, key: Key[Array, ""], shared: Canvases, sample: Sample, progress: Float[Array, ""], size: int
-    ) -> tuple[Float[Array, "size size 3"], Int[Array, ""]]:
-        return augment_classified(key, shared, sample, self.augmentation, size)
+    ) -> tuple[Float[Array, "size size 3"], Float[Array, "classes"]]:
+        return augment_classified(key, shared, sample, progress, self.augmentation, size, self.num_classes)
 
-    def loss(self, outputs: Logits, targets: Int[Array, "batch"], progress: Float[Array, ""]) -> dict[str, Term]:
-        losses = cross_entropy(outputs, jax.nn.one_hot(targets, outputs.shape[-1]), self.label_smoothing, softmax=True)
+    def loss(self, outputs: Logits, targets: PerClass, progress: Float[Array, ""]) -> dict[str, Term]:
+        losses = cross_entropy(outputs, targets, self.label_smoothing, softmax=True)
         return {"class": Term(losses.sum(), jnp.array(len(losses), float))}
+
+    def _seen(self, outputs: Logits, targets: PerClass) -> Float[Array, ""]:
+        return -cross_entropy(outputs, targets, 0.0, softmax=True).sum()
 
 
 class ClassificationTask(ImageTask):
@@ -42,7 +43,7 @@ class ClassificationTask(ImageTask):
         return {"top1": metrics["top1"], "top5": metrics["top5"], "fitness": metrics["top1"]}
 
     def _draw_sample(self, image: Any, targets: Any) -> Any:
-        return draw_class(image, int(targets), self.spec.classes)
+        return draw_class(image, int(targets.argmax()), self.spec.classes)
 
     def _predictor(self, variables: dict[str, Any]) -> Classifier:
         return Classifier(Weights(self.spec, variables), Inference(precision=self.config.precision), self.builder)

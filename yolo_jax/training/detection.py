@@ -6,17 +6,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import flax.linen as nn
 from jaxtyping import Array, Float, Key
 
-from yolo_jax.augment import Canvases, Sample, augment
-from yolo_jax.config import EVALUATION, Augment, Inference
+from yolo_jax.augment import Canvases, Sample, augment, objects_seen
+from yolo_jax.config import EVALUATION, Inference
 from yolo_jax.evaluation import evaluate
 from yolo_jax.inference import Detector
 from yolo_jax.losses import DetectionLoss, Term
 from yolo_jax.models import Level
 from yolo_jax.ops import Truths
 from yolo_jax.report.pictures import draw_truths
+from yolo_jax.training.image_objective import ImageObjective
 from yolo_jax.training.image_task import ImageTask
 from yolo_jax.weights import Weights
 
@@ -24,10 +24,8 @@ PICTURES = Inference(square=True)
 
 
 @dataclass(frozen=True)
-class DetectionObjective:
-    model: nn.Module
+class DetectionObjective(ImageObjective):
     detection_loss: DetectionLoss
-    augmentation: Augment
 
     def prepare(
         self, key: Key[Array, ""], shared: Canvases, sample: Sample, progress: Float[Array, ""], size: int
@@ -38,10 +36,14 @@ class DetectionObjective:
         wanted = {"progress": progress} if "progress" in inspect.signature(self.detection_loss).parameters else {}
         return self.detection_loss(outputs, targets, **wanted)
 
+    def _seen(self, outputs: Sequence[Level], targets: Truths) -> Float[Array, ""]:
+        return objects_seen(outputs)
+
 
 class DetectionTask(ImageTask):
     def evaluate(self, variables: dict[str, Any]) -> dict[str, float]:
-        metrics = evaluate(self._predictor(variables, EVALUATION), self.validation, metric=self.config.metric)
+        settings = EVALUATION if self.config.model.nms == "auto" else dataclasses.replace(EVALUATION, nms=None)
+        metrics = evaluate(self._predictor(variables, settings), self.validation, metric=self.config.metric)
         return {"ap": metrics["ap"], "ap50": metrics["ap50"], "fitness": 0.9 * metrics["ap"] + 0.1 * metrics["ap50"]}
 
     def _draw_sample(self, image: Any, targets: Truths) -> Any:

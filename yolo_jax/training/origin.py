@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from etils import epath
 
-from yolo_jax.config import Config
+from yolo_jax.config import Config, Model
 from yolo_jax.errors import UserError
 from yolo_jax.models import ModelSpec
 from yolo_jax.models.darknet.graph import DARKNET_ACTIVATIONS
@@ -21,11 +21,17 @@ class Origin(NamedTuple):
     weights: Weights | None
     described: ModelSpec | None  # by `cfg`, or else by the weights
 
+    def layers_for(self, task: str) -> str | None:
+        """A cfg gives the layers if it is for this task, and otherwise the recipe does."""
+        return self.described.cfg if self.described and self.described.task == task else None
+
 
 def read_origin(config: Config) -> Origin:
     weights = assumed = None
     if config.model.family not in ("yolov5", "cfg"):  # a .weights with no cfg is taken to be of the recipe's model
-        assumed = ModelSpec.from_config(config, ("0",)).with_anchors("auto")
+        published = dataclasses.replace(config.model, anchors="auto", activation="auto", focus=False)
+        published = dataclasses.replace(published, pyramid="auto", neck="auto", head="auto")
+        assumed = ModelSpec.from_config(dataclasses.replace(config, model=published), ("0",))
     if config.weights:
         weights = read_first_weights(config.weights, config.cfg, config.names, assumed)
     return Origin(weights, read_cfg(config.cfg) if config.cfg else weights.spec if weights else None)
@@ -45,16 +51,18 @@ def choose_config(recipe: epath.PathLike | None, overrides: Mapping[str, Any]) -
     task = given.task if "task" in settings else spec.task
     inherited: dict[str, Any] = {f"model.{name}": value for name, value in vars(spec.architecture).items()}
     inherited |= {"model.anchors": "auto", "norm.epsilon": spec.epsilon}
+    inherited |= {"model.dropblock": Model.dropblock, "model.dropblock_size": Model.dropblock_size}
+    inherited |= {"model.diou_exponent": "auto"} if "model.nms" in settings else {}
+    if task == "classification":
+        inherited |= {f"model.{part}": "auto" for part in ("pyramid", "neck", "head")}
     if task == spec.task:
         inherited |= {"image_size": 32 * -(-spec.image_size // 32), **(settings_from_cfg(spec) if spec.cfg else {})}
     return _for_family(spec.traits.loss if spec.cfg else spec.architecture.family, task, inherited | settings)
 
 
 def model_spec(config: Config, classes: tuple[str, ...], origin: Origin, builder: str | None) -> ModelSpec:
-    """A cfg gives the layers if it is for this task, and otherwise the recipe does."""
-    described = origin.described
-    cfg = described.cfg if described and described.task == config.task else None
-    _check_choice(config, described, cfg)
+    cfg = origin.layers_for(config.task)
+    _check_choice(config, origin.described, cfg)
     spec = dataclasses.replace(ModelSpec.from_config(config, classes, cfg), builder=builder)
     if config.task == "classification":
         return dataclasses.replace(spec, resize="letterbox")

@@ -4,10 +4,12 @@ The optimiser, the average over devices and a checkpoint then handle a few array
 the time that the step takes to compile.
 """
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any, Self
 
+import jax.numpy as jnp
 import numpy as np
 from flax import struct, traverse_util
 from jaxtyping import Array, Shaped
@@ -19,7 +21,10 @@ Member = tuple[tuple[str, ...], tuple[int, ...]]  # an array's path in the tree,
 
 @struct.dataclass
 class Packed:
-    """A pytree of vectors. Parameters are `kernels`, `head_kernels`, `biases` or `scales`; the rest go by dtype."""
+    """A pytree of vectors. Parameters are `kernels`, `head_kernels`, `biases` or `scales`.
+
+    The rest go by their collection and dtype.
+    """
 
     vectors: dict[str, Shaped[Array, "_"]]
     layout: tuple[tuple[str, tuple[Member, ...]], ...] = struct.field(pytree_node=False)
@@ -42,10 +47,16 @@ class Packed:
             arrays |= {path: part.reshape(shape) for (path, shape), part in zip(members, parts, strict=True)}
         return traverse_util.unflatten_dict(arrays)
 
+    def with_zeros_in(self, collection: str) -> Self:
+        vectors = {
+            name: jnp.zeros_like(x) if name.startswith(f"{collection}_") else x for name, x in self.vectors.items()
+        }
+        return dataclasses.replace(self, vectors=vectors)
+
 
 def _group(path: tuple[str, ...], array: Array) -> str:
     if path[0] != "params":
-        return array.dtype.name
+        return f"{path[0]}_{array.dtype.name}"
     if array.ndim > 1:
         return "head_kernels" if is_head("/".join(path)) else "kernels"
     return "biases" if path[-1].startswith("bias") else "scales"

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from yolo_jax.config import Config, Loss
+from yolo_jax.config import Augment, Config, Loss
 
 MIN_WARMUP_STEPS = 100
 WARMUP_SHARE = 0.1  # of the run, at most
@@ -18,6 +18,7 @@ NOMINAL = {
 # At its full rate, Adam wipes out trained features within a few updates. New classes need them to move more.
 BODY_RATE_FOR_KNOWN_CLASSES, BODY_RATE_FOR_NEW_CLASSES = 0.05, 0.3
 PRIOR_IMAGES, SIZE_LIMIT = 12_800, 4.0
+CBN_IMAGES, LONGEST_WINDOW = 16, 8
 NORM_SHARE = 0.1
 NORM_MEMORY = 1 / 0.03  # mini-batches: YOLOv5's momentum of 0.97
 
@@ -52,8 +53,12 @@ def resolve_auto(
         ema_decay=_decay_over(min(nominal.ema_updates / ratio, EMA_SHARE * steps)),
     )
     norm = _fill(config.norm, momentum=_decay_over(min(NORM_MEMORY, NORM_SHARE * steps * config.accumulate)))
+    if norm.kind == "cbn":
+        norm = _fill(norm, window=min(max(math.ceil(CBN_IMAGES / config.batch_size), 2), LONGEST_WINDOW))
+    augment = config.augment.for_task(config.task)
+    augment = augment if augment.mixup else dataclasses.replace(augment, mixup_alpha="auto")
     loss = _resolve_loss(_fill(config.loss, kind=own_loss), num_classes, steps * config.batch_size * config.accumulate)
-    return dataclasses.replace(config, optimiser=optimiser, norm=norm, loss=loss)
+    return dataclasses.replace(config, optimiser=optimiser, norm=norm, loss=loss, augment=augment)
 
 
 def _resolve_loss(loss: Loss, num_classes: int, run_images: int) -> Loss:
@@ -67,6 +72,13 @@ def _resolve_loss(loss: Loss, num_classes: int, run_images: int) -> Loss:
         ignore_iou=0.6 if is_region else 0.7,
         prior_images=min(PRIOR_IMAGES, round(WARMUP_SHARE * run_images)) if loss.kind == "yolov2" else 0,
     )
+
+
+def with_early_end(config: Config, steps: int) -> Augment:
+    """With `mosaic_off_epochs` as a share of the run: half an update early, so that rounding can't move the end."""
+    augment = config.augment
+    until = 1 - augment.mosaic_off_epochs / config.epochs - 0.5 / steps if augment.mosaic_off_epochs else 1
+    return dataclasses.replace(augment, mosaic_until=min(augment.mosaic_until, until))
 
 
 def training_sizes(config: Config, stride: int) -> tuple[int, ...]:

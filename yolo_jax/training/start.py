@@ -1,6 +1,5 @@
 """A new run's first variables: made anew, or taken from weights as far as they fit."""
 
-import dataclasses
 import logging
 from typing import Any
 
@@ -10,7 +9,9 @@ import numpy as np
 from flax import traverse_util
 
 from yolo_jax.data.classes import pair_classes
+from yolo_jax.layers.focus import kernel_for_focus, kernel_without_focus
 from yolo_jax.models import ModelSpec, initialise, is_head
+from yolo_jax.recipes import as_flag
 from yolo_jax.weights import Weights
 from yolo_jax.weights.darknet_order import convs_in_file_order
 from yolo_jax.weights.shapes import check_fit, variable_shapes
@@ -18,6 +19,26 @@ from yolo_jax.weights.shapes import check_fit, variable_shapes
 logger = logging.getLogger(__name__)
 
 Arrays = dict[str, np.ndarray]
+
+
+def fitting_part(weights: Weights, spec: ModelSpec) -> Weights:
+    """What the run's choice of parts leaves of the weights: with another neck or head, only the backbone.
+
+    YOLOv5's 6×6 stem and Focus are two forms of one conv, so either loads as the other.
+    """
+    old = weights.spec
+    if old.cfg or spec.cfg or old.builder or spec.builder or old.parts.backbone != spec.parts.backbone:
+        return weights
+    arrays = traverse_util.flatten_dict(weights.variables, sep="/")
+    if old.architecture.focus != spec.architecture.focus and spec.parts.backbone in ("cspdarknet", "cspdarknet-spp"):
+        places, convert = ("backbone/stem/", "backbone/focus/conv/"), kernel_for_focus
+        if old.architecture.focus:
+            places, convert = (places[1], places[0]), kernel_without_focus
+        arrays[f"params/{places[0]}kernel"] = convert(arrays[f"params/{places[0]}kernel"])
+        arrays = {name.replace(*places): array for name, array in arrays.items()}
+    if len({(each.parts.neck, each.parts.head, each.parts.pyramid == "none") for each in (old, spec)}) > 1:
+        arrays = {name: array for name, array in arrays.items() if name.split("/")[1] == "backbone"}
+    return Weights(old, traverse_util.unflatten_dict(arrays, sep="/"))
 
 
 def check_weights(model: nn.Module, spec: ModelSpec, weights: Weights, source: str) -> None:
@@ -29,9 +50,10 @@ def check_weights(model: nn.Module, spec: ModelSpec, weights: Weights, source: s
         needed = {name: needed[name] for name in shared}
     elif (theirs.task, spec.task) == ("detection", "classification"):
         found = {name: found[name] for name in shared}
-    recipe = "--model.family {family} --model.depth {depth} --model.width {width}"
-    recipe += " --no-model.halve-last" * (not theirs.architecture.halve_last)
-    remedy = "its own --cfg" if theirs.cfg else recipe.format(**dataclasses.asdict(theirs.architecture))
+    own, chosen = vars(theirs.architecture), vars(spec.architecture)
+    differing = [name for name in ("backbone", "focus", "halve_last") if own[name] != chosen[name]]
+    flags = [as_flag(f"model.{name}", own[name]) for name in ("family", "depth", "width", *differing)]
+    remedy = "its own --cfg" if theirs.cfg else " ".join(flags)
     check_fit(found, needed, source, f"Choose the recipe of its model, or {remedy}.")
 
 
@@ -52,7 +74,7 @@ def first_variables(model: nn.Module, spec: ModelSpec, weights: Weights | None, 
 
 
 def _is_partial(weights: Weights, spec: ModelSpec) -> bool:
-    if weights.spec.task == "classification" and spec.task == "detection":
+    if not weights.has_head or (weights.spec.task, spec.task) == ("classification", "detection"):
         return True
     is_darknet = weights.spec.architecture.family != "yolov5" and not weights.spec.builder
     return is_darknet and len(jax.tree.leaves(weights.variables)) < sum(
@@ -99,7 +121,7 @@ def _head_rows(new: Arrays, loaded: Arrays, spec: ModelSpec, old: ModelSpec) -> 
 
 
 def _describe_loading(body: Arrays, new: Arrays, kept_head: bool, spec: ModelSpec, old: ModelSpec) -> str:
-    loaded, fresh = (sum(array.ndim > 1 and not is_head(name) for name, array in each.items()) for each in (body, new))
+    loaded, fresh = (sum(name.endswith("/kernel") and not is_head(name) for name in each) for each in (body, new))
     convs = f"Loaded {loaded} of the {loaded + fresh} convs before the head"
     if not kept_head:
         return f"{convs}. Made anew: {f'the other {fresh}, and ' if fresh else ''}the head."

@@ -1,5 +1,6 @@
 """One weight update, as a plain function: augment, model, loss, gradients, optimiser, moving average."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -8,12 +9,15 @@ import optax
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from yolo_jax.data.loader import Batch
+from yolo_jax.layers import at_progress
+from yolo_jax.layers.cross_batch import MEMORIES, POOLED
 from yolo_jax.losses import reduce_terms
 from yolo_jax.training.optimiser import Optimiser
 from yolo_jax.training.packing import Packed
 from yolo_jax.training.task import Objective
 
 Variables = dict[str, Any]
+NormState = tuple[Packed, Packed]  # statistics and memory
 
 NOISE_STREAM = 2**31 - 1  # the model's own randomness; a sample's is its position
 
@@ -23,7 +27,8 @@ class TrainState(NamedTuple):
 
     step: Int[Array, ""]
     params: Packed
-    statistics: Packed  # the norms' collections
+    statistics: Packed  # the norms' running statistics
+    memory: Packed  # what cross-batch norms keep of earlier mini-batches
     optimiser: optax.OptState
     average: tuple[Packed, Packed]  # the moving average of params and statistics
 
@@ -41,8 +46,10 @@ class Measurements(NamedTuple):
 
 def first_state(variables: Variables, optimiser: Optimiser) -> TrainState:
     params = Packed.of({"params": variables["params"]})
-    statistics = Packed.of({name: tree for name, tree in variables.items() if name != "params"})
-    return TrainState(jnp.zeros((), jnp.int32), params, statistics, optimiser.init(params), (params, statistics))
+    statistics, memory = _packed_apart({name: tree for name, tree in variables.items() if name != "params"})
+    return TrainState(
+        jnp.zeros((), jnp.int32), params, statistics, memory, optimiser.init(params), (params, statistics)
+    )
 
 
 def train_step(
@@ -56,13 +63,14 @@ def train_step(
 ) -> tuple[TrainState, Measurements]:
     """`batch` is one device's share, and `key` is the run's. An update that is not finite changes only the step."""
     key, progress = jax.random.fold_in(key, state.step), state.step / optimiser.steps
-    gradients, statistics, terms = accumulate_gradients(objective, state, batch, key, progress, axis_name)
+    gradients, (statistics, memory), terms = accumulate_gradients(objective, state, batch, key, progress, axis_name)
     params, optimiser_state = optimiser.update(state.step, gradients, state.optimiser, state.params)
     average = optimiser.average(state.step, state.average, (params, statistics))
 
     gradient_norm = optax.tree.norm(gradients)
-    applied = jnp.isfinite(gradient_norm + optax.tree.sum((terms, params, statistics)))
-    kept = optax.tree.where(applied, TrainState(state.step, params, statistics, optimiser_state, average), state)
+    applied = jnp.isfinite(gradient_norm + optax.tree.sum((terms, params, statistics, memory)))
+    updated = TrainState(state.step, params, statistics, memory, optimiser_state, average)
+    kept = optax.tree.where(applied, updated, state)
     return kept._replace(step=state.step + 1), Measurements(terms, gradient_norm, optimiser.rate(state.step), applied)
 
 
@@ -73,34 +81,37 @@ def accumulate_gradients(
     key: Key[Array, ""],
     progress: Float[Array, ""],
     axis_name: str | None,
-) -> tuple[Packed, Packed, dict[str, Float[Array, ""]]]:
-    """The mean gradient over all mini-batches and devices, the norms' new statistics, and the mean of each term."""
+) -> tuple[Packed, NormState, dict[str, Float[Array, ""]]]:
+    """The mean gradient over all mini-batches and devices, the norms' new state, and the mean of each term."""
 
-    def loss(params: Packed, statistics: Variables, inputs: Array, targets: Any, noise: Array) -> tuple[Array, Any]:
+    def loss(params: Packed, norms: Variables, inputs: Array, targets: Any, noise: Array) -> tuple[Array, Any]:
+        variables = params.unpack() | norms | at_progress(progress)
         outputs, updated = objective.model.apply(
-            params.unpack() | statistics, inputs, train=True, mutable=list(statistics), rngs={"dropout": noise}
+            variables, inputs, train=True, mutable=list(norms), rngs={"dropout": noise}
         )
         terms = reduce_terms(objective.loss(outputs, targets, progress), axis_name)
-        return optax.tree.sum(terms), (Packed.of(updated), terms)
+        return optax.tree.sum(terms), (_packed_apart(updated), terms)
 
-    def add_mini_batch(carry: tuple[Packed, Packed], dealt: tuple[Any, Array, Array]) -> tuple[Any, Any]:
-        (total, statistics), (samples, positions, noise) = carry, dealt
+    def add_mini_batch(carry: tuple[Packed, NormState], dealt: tuple[Any, Array, Array]) -> tuple[Any, Any]:
+        (total, (statistics, memory)), (samples, positions, noise) = carry, dealt
         inputs, targets = prepare_mini_batch(
             objective, key, batch._replace(samples=samples, positions=positions), progress
         )
-        gradients, (statistics, terms) = jax.grad(loss, has_aux=True)(
-            state.params, statistics.unpack(), inputs, targets, noise
+        inputs = objective.alter(noise, state.params.unpack() | statistics.unpack(), inputs, targets, progress)
+        gradients, (norms, terms) = jax.grad(loss, has_aux=True)(
+            state.params, statistics.unpack() | memory.unpack(), inputs, targets, noise
         )
-        return (optax.tree.add(total, gradients), statistics), terms
+        return (optax.tree.add(total, gradients), norms), terms
 
-    start = optax.tree.zeros_like(state.params), state.statistics
+    # CmBN's pooled statistics last for one update.
+    start = optax.tree.zeros_like(state.params), (state.statistics, state.memory.with_zeros_in(POOLED))
     noises = jax.random.split(jax.random.fold_in(key, NOISE_STREAM), len(batch.positions))
-    (total, statistics), terms = jax.lax.scan(add_mini_batch, start, (batch.samples, batch.positions, noises))
+    (total, (statistics, memory)), terms = jax.lax.scan(add_mini_batch, start, (batch.samples, batch.positions, noises))
     gradients = optax.tree.scale(1 / len(batch.positions), total)
     if axis_name is not None:
         # A user's own norm may not pool over devices, and a checkpoint holds only one copy.
         gradients, statistics = jax.lax.pmean((gradients, statistics), axis_name)
-    return gradients, statistics, jax.tree.map(jnp.mean, terms)
+    return gradients, (statistics, memory), jax.tree.map(jnp.mean, terms)
 
 
 def prepare_mini_batch(
@@ -112,3 +123,8 @@ def prepare_mini_batch(
         )
 
     return jax.vmap(prepare)(mini_batch.samples, mini_batch.positions)
+
+
+def _packed_apart(norms: Mapping[str, Any]) -> NormState:
+    statistics = {name: tree for name, tree in norms.items() if name not in MEMORIES}
+    return Packed.of(statistics), Packed.of({name: norms[name] for name in MEMORIES if name in norms})

@@ -21,6 +21,11 @@ class Objective(Protocol):
     ) -> tuple[Array, Any]:
         """One sample's input and targets."""
 
+    def alter(
+        self, key: Key[Array, ""], variables: dict[str, Any], inputs: Array, targets: Any, progress: Float[Array, ""]
+    ) -> Array:
+        """A mini-batch's inputs, as the model itself may change them. `key` is the same on all devices."""
+
     def loss(self, outputs: Any, targets: Any, progress: Float[Array, ""]) -> Mapping[str, Term]: ...
 
 

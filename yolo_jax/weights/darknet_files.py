@@ -76,6 +76,8 @@ def write_darknet_model(path: epath.Path, weights: Weights) -> list[epath.Path]:
     spec = weights.spec
     if spec.cfg is None:
         raise UserError(f"This {spec.architecture.family} model was not built from a cfg. Train it with --cfg FILE.")
+    if (nms := spec.own_nms["nms"]) != ModelSpec.from_cfg(updated_cfg(spec), "the model's cfg").own_nms["nms"]:
+        logger.warning("This cfg can't state the model's NMS. When you predict with it, add --nms %s.", nms)
     contents = {
         path: encode_darknet_weights(weights),
         path.with_suffix(".cfg"): updated_cfg(spec).encode(),

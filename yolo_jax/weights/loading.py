@@ -11,9 +11,10 @@ from yolo_jax.errors import UserError
 from yolo_jax.models import ModelSpec
 from yolo_jax.weights.darknet_files import beside, has_darknet_name, read_cfg, read_darknet_model
 from yolo_jax.weights.saved import DESCRIPTION, Weights, read_saved_model
-from yolo_jax.weights.yolov5_pt import read_yolov5_pt
+from yolo_jax.weights.yolov5_pt import SUPPORTED, read_yolov5_pt
 
 BEST_MODEL = "best.npz"  # in a run's folder
+OLD_PYTORCH = pickle.dumps(0x1950A86A20F9469CFC6C, protocol=2)  # its magic number
 KINDS = "Weights are a run's folder, a saved model, a .pt from YOLOv5 on PyTorch 1.6 or later, or Darknet's .weights."
 
 
@@ -33,8 +34,12 @@ def read_first_weights(
 
 def is_archive(source: epath.PathLike) -> bool:
     """Our own format and PyTorch's are zip files, and Darknet's is not."""
-    with _locate(source).open("rb") as file:
-        return file.read(2) == b"PK"
+    return _starts_with(_locate(source), b"PK")
+
+
+def _starts_with(path: epath.Path, magic: bytes) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(magic)) == magic
 
 
 def _read(
@@ -50,6 +55,8 @@ def _read(
         if (cfg or names) and not to_start_from:
             raise UserError(f"{path} carries its own layers and class names. Leave out --cfg and --names.")
         return _read_archive(path.read_bytes(), path)
+    if _starts_with(path, OLD_PYTORCH):
+        raise UserError(f"{path} is in the format of PyTorch before 1.6, as YOLOv5 1.0 and 2.0 were. {SUPPORTED}")
     if not (cfg or has_darknet_name(path)):
         raise UserError(f"{path} is not a whole saved model or .pt. {KINDS}")
     cfg = cfg or beside(path, ".cfg")

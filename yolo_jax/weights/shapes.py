@@ -8,6 +8,7 @@ import jax
 from flax import traverse_util
 
 from yolo_jax.errors import UserError
+from yolo_jax.layers.cross_batch import MEMORIES
 from yolo_jax.models import initialise
 
 Shapes = dict[str, tuple[int, ...]]
@@ -15,10 +16,10 @@ Shapes = dict[str, tuple[int, ...]]
 
 @functools.lru_cache(maxsize=8)
 def variable_shapes(model: nn.Module) -> Shapes:
-    """In the order in which the model makes them."""
+    """Of those that a file holds, in the order in which the model makes them."""
     shapes: Shapes = {}
     jax.eval_shape(lambda: shapes.update(shapes_of(initialise(model, jax.random.key(0)))))  # its result would be sorted
-    return shapes
+    return {name: shape for name, shape in shapes.items() if name.split("/")[0] not in MEMORIES}
 
 
 def shapes_of(variables: dict[str, Any]) -> Shapes:

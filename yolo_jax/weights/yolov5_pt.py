@@ -1,4 +1,4 @@
-"""YOLOv5's .pt files, releases 6.0 to 7.0, as published or as a user trained them."""
+"""YOLOv5's .pt files, releases 4.0 to 7.0, as published or as a user trained them."""
 
 import math
 from collections.abc import Iterator
@@ -10,12 +10,14 @@ from flax import traverse_util
 
 from yolo_jax.config import Model
 from yolo_jax.errors import UserError
+from yolo_jax.layers.pyramid import POOL_SIZES
 from yolo_jax.models import ModelSpec
 from yolo_jax.weights.saved import Weights
 from yolo_jax.weights.torch_pickle import Record, read_torch_pickle
 
 # The file's layers, in order: each one's class, its inputs, and its place in our model.
-LAYERS: list[tuple[str, Any, str | None]] = [
+Layers = list[tuple[str, Any, str | None]]
+LAYERS: Layers = [
     ("Conv", -1, "backbone/stem"),
     ("Conv", -1, "backbone/down1"),
     ("C3", -1, "backbone/stage1"),
@@ -25,7 +27,7 @@ LAYERS: list[tuple[str, Any, str | None]] = [
     ("C3", -1, "backbone/stage3"),
     ("Conv", -1, "backbone/down4"),
     ("C3", -1, "backbone/stage4"),
-    ("SPPF", -1, "backbone/pyramid"),
+    ("SPPF", -1, "neck/pyramid"),
     ("Conv", -1, "neck/lateral5"),
     ("Upsample", -1, None),
     ("Concat", [-1, 6], None),
@@ -42,12 +44,22 @@ LAYERS: list[tuple[str, Any, str | None]] = [
     ("C3", -1, "neck/bottom_up5"),
     ("Detect", [17, 20, 23], None),
 ]
+LAYERS_WITH_FOCUS: Layers = [  # releases 4.0 and 5.0
+    ("Focus", -1, "backbone/focus"),
+    *LAYERS[1:8],
+    ("SPP", -1, "backbone/pyramid"),
+    LAYERS[8],
+    *LAYERS[10:],
+]
 PART_NAMES = {
+    "Focus": {"conv": "conv"},
+    "SPP": {"cv1": "reduce", "cv2": "merge"},
     "C3": {"cv1": "main", "cv2": "bypass", "cv3": "merge"},
     "Bottleneck": {"cv1": "pointwise", "cv2": "spatial"},
     "SPPF": {"cv1": "reduce", "cv2": "merge"},
 }
 ACTIVATIONS = {"SiLU": "silu", "LeakyReLU(0.1)": "leaky", "Mish": "mish", "Hardswish": "hardswish", "ReLU": "relu"}
+SUPPORTED = "Use a YOLOv5 detection model with three output levels, from release 4.0 to 7.0."
 
 
 def read_yolov5_pt(content: bytes, path: epath.Path) -> Weights:
@@ -56,10 +68,12 @@ def read_yolov5_pt(content: bytes, path: epath.Path) -> Weights:
     if not isinstance(model, Record) or "model" not in model.state["_modules"]:
         raise UserError(f"{path} holds no YOLOv5 model. Use the best.pt or last.pt that YOLOv5's training wrote.")
     layers = list(_children(_children(model)["model"]).values())
-    _check_layers(layers, path)
+    has_focus = layers[0].kind == "Focus"
+    expected = LAYERS_WITH_FOCUS if has_focus else LAYERS
+    _check_layers(layers, expected, path)
     blocks = {
         name: block
-        for layer, (_, _, place) in zip(layers, LAYERS, strict=True)
+        for layer, (_, _, place) in zip(layers, expected, strict=True)
         if place
         for name, block in _conv_blocks(layer, place)
     }
@@ -73,6 +87,8 @@ def read_yolov5_pt(content: bytes, path: epath.Path) -> Weights:
 
     anchors = _tensor(layers[-1], "anchors") * np.array([8, 16, 32])[:, None, None]
     architecture = Model(
+        backbone="cspdarknet-spp" if has_focus else "auto",
+        focus=has_focus,
         depth=float(model.state["yaml"]["depth_multiple"]),
         width=float(model.state["yaml"]["width_multiple"]),
         anchors=tuple(tuple((width, height) for width, height in level) for level in anchors.tolist()),
@@ -88,18 +104,33 @@ def read_yolov5_pt(content: bytes, path: epath.Path) -> Weights:
         architecture,
         classes=tuple(str(names[index]) for index in range(len(names))),
         image_size=32 * math.ceil(image_size / 32),
-        epsilon=_children(layers[0])["bn"].state["eps"],
+        epsilon=_children(layers[1])["bn"].state["eps"],
     )
     return Weights(spec, traverse_util.unflatten_dict(arrays, sep="/"))
 
 
-def _check_layers(layers: list[Record], path: epath.Path) -> None:
-    for index, (layer, (kind, inputs, _)) in enumerate(zip(layers, LAYERS, strict=False)):
+def _check_layers(layers: list[Record], expected: Layers, path: epath.Path) -> None:
+    if any(layer.kind == "BottleneckCSP" for layer in layers):
+        raise UserError(f"{path} is made of BottleneckCSP blocks, as YOLOv5 was in releases 1.0 to 3.1. {SUPPORTED}")
+    for index, (layer, (kind, inputs, place)) in enumerate(zip(layers, expected, strict=False)):
         if (layer.kind, layer.state.get("f")) != (kind, inputs):
             raise UserError(
-                f"{path}: layer {index} is {layer.kind} on {layer.state.get('f')}, not {kind} on {inputs}. "
-                "Use a YOLOv5 detection model with three output levels, from release 6.0 to 7.0."
+                f"{path}: layer {index} is {layer.kind} on {layer.state.get('f')}, not {kind} on {inputs}. {SUPPORTED}"
             )
+        # These change the output, and leave no trace in the shapes of the weights.
+        if kind in ("SPP", "SPPF") and _pool_sizes(layer) != POOL_SIZES:
+            raise UserError(f"{path}: layer {index} pools over {_pool_sizes(layer)}, not {POOL_SIZES}. {SUPPORTED}")
+        if kind == "C3":
+            residual = str(place).startswith("backbone") and (expected is LAYERS or place != "backbone/stage4")
+            if any(each.state.get("add") != residual for each in _children(_children(layer)["m"]).values()):
+                raise UserError(f"{path}: layer {index} has {'no ' * residual}shortcuts. {SUPPORTED}")
+
+
+def _pool_sizes(pyramid: Record) -> tuple[int, ...]:
+    pools = _children(pyramid)["m"]
+    if pyramid.kind == "SPP":
+        return tuple(pool.state["kernel_size"] for pool in _children(pools).values())
+    return tuple(1 + times * (pools.state["kernel_size"] - 1) for times in (1, 2, 3))
 
 
 def _activation(blocks: list[Record], path: epath.Path) -> Any:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from yolo_jax.config import Resize, Task
 from yolo_jax.errors import UserError
-from yolo_jax.layers.block import ACTIVATIONS
+from yolo_jax.layers import ACTIVATIONS
 from yolo_jax.models.darknet.cfg import Section, read_sections
 from yolo_jax.models.decoding import AnchorDecoder
 

@@ -7,9 +7,18 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from yolo_jax.layers import ConvBlock, Dropout, Style, max_pool, passthrough, space_to_depth, upsample
-from yolo_jax.layers.block import ACTIVATIONS
-from yolo_jax.layers.norm import Features
+from yolo_jax.layers import (
+    ACTIVATIONS,
+    ConvBlock,
+    Dropout,
+    Style,
+    max_pool,
+    passthrough,
+    shortcut,
+    space_to_depth,
+    upsample,
+)
+from yolo_jax.layers.arrays import Features
 from yolo_jax.models.classifier import Logits
 from yolo_jax.models.darknet.graph import Graph, read_graph
 from yolo_jax.models.darknet.updating import updated_cfg
@@ -29,6 +38,7 @@ class CfgNetwork(nn.Module):
 
     graph: Graph
     style: Style
+    dropblock: nn.Module | None = None
 
     @property
     def input_shape(self) -> tuple[int, int]:
@@ -38,8 +48,11 @@ class CfgNetwork(nn.Module):
     def __call__(self, images: Float[Array, "batch height width 3"], *, train: bool) -> tuple[Level, ...] | Logits:
         graph = self.graph
         results = {-1: images if graph.image.channels == 3 else (images * jnp.array(LUMA)).sum(axis=-1, keepdims=True)}
+        dropped = _ends_of_last_stages(graph) if self.dropblock else ()
         for index, layer in enumerate(graph.layers):
             results[index] = self._run_layer(index, [results[source] for source in layer.sources], train)
+            if self.dropblock and index in dropped:
+                results[index] = self.dropblock(results[index], train=train)
             if layer.kind == "softmax":
                 return results[index].reshape(len(images), graph.num_classes)
 
@@ -64,7 +77,7 @@ class CfgNetwork(nn.Module):
                     [jnp.split(each, layer.groups, axis=-1)[layer.group] for each in inputs], axis=-1
                 )
             case "shortcut":
-                return ACTIVATIONS[layer.activation](functools.reduce(_add_where_they_overlap, inputs))
+                return ACTIVATIONS[layer.activation](functools.reduce(shortcut, inputs))
             case "reorg":
                 return passthrough(x, layer.stride)
             case "reorg3d":
@@ -91,8 +104,19 @@ class CfgNetwork(nn.Module):
         return ConvBlock(layer.shape.channels, layer.size, style, *how, name=name)
 
 
-def _add_where_they_overlap(x: Features, other: Features) -> Features:
-    """A larger map is subsampled, and only the channels that both have are added."""
-    step = other.shape[2] // x.shape[2]
-    other = other[:, ::step, ::step, : x.shape[3]]
-    return x + jnp.pad(other, [(0, 0)] * 3 + [(0, x.shape[3] - other.shape[3])])
+def _ends_of_last_stages(graph: Graph) -> list[int]:
+    """At each of the backbone's two smallest sizes: its last shortcut or, with none, its last conv.
+
+    A cfg doesn't say where its backbone ends. It is taken to be what all outputs depend on, until the maps first grow.
+    """
+    behind: dict[int, set[int]] = {-1: set()}
+    for index, layer in enumerate(graph.layers):
+        behind[index] = {index}.union(*(behind[source] for source in layer.sources))
+    last: dict[int, dict[str, int]] = {}
+    for index in sorted(set.intersection(*(behind[head] - {head} for head in graph.heads))):
+        layer = graph.layers[index]
+        if layer.shape.width > min(last, default=layer.shape.width):
+            break
+        if layer.kind in ("convolutional", "shortcut"):
+            last.setdefault(layer.shape.width, {})[layer.kind] = index
+    return [kinds.get("shortcut") or max(kinds.values()) for kinds in last.values()][-2:]

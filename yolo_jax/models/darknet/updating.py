@@ -8,7 +8,7 @@ from yolo_jax.models.spec import ModelSpec
 
 
 def updated_cfg(spec: ModelSpec) -> str:
-    """The spec's cfg, with the spec's input size, way of resizing, classes, anchors and activation."""
+    """The spec's cfg, with the spec's input size, way of resizing, classes, anchors, activation and NMS."""
     assert spec.cfg is not None
     graph, (net, *sections) = read_graph(spec.cfg), read_sections(spec.cfg, "the model's cfg")
     changes: dict[Section, dict[str, object]] = defaultdict(dict)
@@ -34,5 +34,15 @@ def updated_cfg(spec: ModelSpec) -> str:
             own["num"] = len(listed)
             if not output.softmax:
                 own["mask"] = ",".join(map(str, range(first, first + len(anchors))))
+        if not output.softmax:
+            own |= _nms_keys(spec)
         first += len(anchors)
     return with_values(spec.cfg, changes.items())
+
+
+def _nms_keys(spec: ModelSpec) -> dict[str, object]:
+    """Those of a [yolo] section, if the model's NMS is not its cfg's. Darknet has no Soft-NMS."""
+    kind, exponent = spec.own_nms.values()
+    if (exponent if kind == "diou" else None) == spec.traits.nms_exponent:
+        return {}
+    return {"nms_kind": "diounms", "beta_nms": exponent} if kind == "diou" else {"nms_kind": "default"}

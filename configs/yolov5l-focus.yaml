@@ -1,0 +1,6 @@
+# YOLOv5l as it was in releases 4.0 and 5.0, with Focus, and SPP inside the backbone.
+#   yolo-jax train --config yolov5l-focus --data DATA
+extends: yolov5l
+model:
+  backbone: cspdarknet-spp
+  focus: true

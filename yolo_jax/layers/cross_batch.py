@@ -1,0 +1,132 @@
+"""Norms that see more than one mini-batch. What they remember is explicit state, in a collection of its own.
+
+Their parameters and running statistics are BatchNorm's, so weights move freely among the three, and fold alike.
+A memory is empty when it is all zeros, and also when it is left out of the variables.
+"""
+
+import dataclasses
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+from jaxtyping import Array, Float
+
+from yolo_jax.layers.arrays import Features, Kernel
+from yolo_jax.layers.convolution import Convolution
+from yolo_jax.layers.norm import BatchNorm, Moments, batch_moments
+from yolo_jax.layers.progress import run_progress
+
+POOLED = "pooled"  # CmBN's. Whoever updates the weights empties it
+HISTORY = "history"  # CBN's
+MEMORIES = (POOLED, HISTORY)  # only training uses these: they are neither averaged nor saved with a model
+
+Record = dict[str, Array]
+
+
+class CrossMiniBatchNorm(BatchNorm):
+    """CmBN (Bochkovskiy et al., 2020): a mini-batch is normalised together with the earlier ones of its update.
+
+    As in Darknet, the gradient is that of plain BN at the pooled statistics.
+    """
+
+    @nn.nowrap
+    def _memory(self, x: Features, conv: Convolution | None) -> Any:
+        zeros = jnp.zeros(x.shape[-1:])
+        return self.variable(POOLED, "so_far", lambda: {"mean": zeros, "variance": zeros, "count": jnp.zeros(())})
+
+    @nn.nowrap
+    def _moments(self, x: Features, conv: Convolution | None) -> tuple[Moments, Moments]:
+        own, memory = batch_moments(x, self.axis_name), self._memory(x, conv)
+        old, count = dict(memory.value), memory.value["count"] + 1
+        gap = own.mean - old["mean"]
+        mean = stop_gradient(old["mean"] + gap / count)
+        variance = stop_gradient((old["variance"] + gap**2 / count) * (count - 1) / count + own.variance / count)
+        memory.value = {"mean": mean, "variance": variance, "count": count}
+
+        spread = own.variance + (own.mean - mean) ** 2
+        pooled = Moments(_with_gradient_of(own.mean, mean), _with_gradient_of(spread, variance), own.values * count)
+        return pooled, pooled
+
+
+class CrossIterationNorm(BatchNorm):
+    """CBN (Yao et al., 2021): a mini-batch is normalised together with the `window` − 1 before it.
+
+    The kernel has changed since, so their statistics are first brought up to date by a Taylor step. Without `conv`
+    they are used as they were. Gradients and running statistics come from the present mini-batch alone.
+    """
+
+    window: int = 4
+    burn_in: float = 0.0  # share of the run in which it is plain BN
+
+    @nn.nowrap
+    def _memory(self, x: Features, conv: Convolution | None) -> Any:
+        def empty() -> dict[str, Any]:
+            one = jax.eval_shape(lambda: take_record(x.astype(jnp.float32), batch_moments(x, None), conv, None))
+            records = {name: jnp.zeros((self.window - 1, *each.shape)) for name, each in one.items()}
+            return {"records": records, "written": jnp.zeros((), jnp.int32)}
+
+        return self.variable(HISTORY, "ring", empty)
+
+    @nn.nowrap
+    def _moments(self, x: Features, conv: Convolution | None) -> tuple[Moments, Moments]:
+        own, memory, length = batch_moments(x, self.axis_name), self._memory(x, conv), self.window - 1
+        if not length:
+            return own, own
+        records, written = dict(memory.value["records"]), memory.value["written"]
+        means, variances = compensate(records, stop_gradient(conv.kernel) if conv else None)
+        # A step too long for a first-order estimate can leave a channel with a negative variance.
+        usable = (jnp.arange(length)[:, None] < written) & (run_progress(self) >= self.burn_in) & (variances >= 0)
+        count = 1 + usable.sum(axis=0)
+        mean = (own.mean + means.sum(axis=0, where=usable)) / count
+        spreads = own.variance + (own.mean - mean) ** 2 + (variances + (means - mean) ** 2).sum(axis=0, where=usable)
+
+        record = take_record(*stop_gradient((x, own, conv)), self.axis_name)
+        records = {name: rows.at[written % length].set(record[name]) for name, rows in records.items()}
+        memory.value = {"records": records, "written": written + 1}
+        return Moments(mean, spreads / count, own.values * count), own
+
+
+def take_record(y: Features, moments: Moments, conv: Convolution | None, axis_name: str | None) -> Record:
+    """The mean and variance of `y`, the output of `conv`, each as a tangent: a linear function of the kernel.
+
+    A channel depends only on its own filter, so one kernel gradient holds the slopes of all channels. The mean's slope
+    is the mean input patch, which all filters of a group share. An intercept saves keeping the old kernel.
+    """
+    if conv is None:
+        return {"mean": moments.mean, "variance": moments.variance}
+    mean_image = dataclasses.replace(conv, input=conv.input.mean(axis=0, keepdims=True, dtype=jnp.float32))
+    slopes = (
+        mean_image.kernel_gradient(jnp.full((1, *y.shape[1:3], conv.groups), len(y) / moments.values)),
+        conv.kernel_gradient(2 * (y - moments.mean)) / moments.values,
+    )
+    mean_slope, variance_slope = jax.lax.psum(slopes, axis_name) if axis_name else slopes
+    return {
+        "mean": moments.mean,
+        "mean_slope": mean_slope,
+        "mean_intercept": moments.mean - _times(mean_slope, conv.kernel),
+        "variance_slope": variance_slope,
+        "variance_intercept": moments.variance - _times(variance_slope, conv.kernel),
+    }
+
+
+def compensate(
+    records: Record, kernel: Kernel | None
+) -> tuple[Float[Array, "*records channels"], Float[Array, "*records channels"]]:
+    """The means and variances that the recorded mini-batches would have under `kernel`, to first order."""
+    if kernel is None:
+        return records["mean"], records["variance"]
+    means = records["mean_intercept"] + _times(records["mean_slope"], kernel)
+    variances = records["variance_intercept"] + _times(records["variance_slope"], kernel)
+    # The paper extends the mean square, and not the variance. Written so, no large terms cancel.
+    return means, variances - (means - records["mean"]) ** 2
+
+
+def _times(slopes: Float[Array, "*records size size inputs _"], kernel: Kernel) -> Float[Array, "*records channels"]:
+    """Each filter's dot product with its slope, or with its group's. Accelerators would round a matrix product."""
+    return (slopes.repeat(kernel.shape[-1] // slopes.shape[-1], axis=-1) * kernel).sum(axis=(-4, -3, -2))
+
+
+def _with_gradient_of(source: Array, value: Array) -> Array:
+    return value + (source - stop_gradient(source))

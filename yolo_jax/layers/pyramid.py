@@ -1,0 +1,39 @@
+"""Spatial pyramid pooling (He et al., 2015)."""
+
+from collections.abc import Sequence
+
+import flax.linen as nn
+import jax.numpy as jnp
+
+from yolo_jax.config import Pyramid
+from yolo_jax.layers.arrays import Features
+from yolo_jax.layers.block import ConvBlock, Style
+from yolo_jax.layers.spatial import max_pool
+
+POOL_SIZES = (5, 9, 13)
+
+
+def pooling_pyramid(x: Features, kind: Pyramid = "sppf") -> list[Features]:
+    """`x` and its three pools. SPPF gets the same values as SPP from three chained pools of 5."""
+    pyramid = [x]
+    for size in () if kind == "none" else POOL_SIZES:
+        pyramid.append(max_pool(x, size) if kind == "spp" else max_pool(pyramid[-1], POOL_SIZES[0]))
+    return pyramid
+
+
+class PyramidBlock(nn.Module):
+    """YOLOv5's SPP and SPPF blocks: the pools, between two 1×1 convs."""
+
+    style: Style
+    kind: Pyramid = "sppf"
+
+    @nn.compact
+    def __call__(self, x: Features, *, train: bool) -> Features:
+        pyramid = pooling_pyramid(ConvBlock(x.shape[-1] // 2, 1, self.style, name="reduce")(x, train=train), self.kind)
+        return ConvBlock(x.shape[-1], 1, self.style, name="merge")(jnp.concatenate(pyramid, axis=-1), train=train)
+
+
+def with_pyramid(features: Sequence[Features], kind: Pyramid, style: Style, *, train: bool) -> list[Features]:
+    """For use in a neck: the coarsest feature map goes through a PyramidBlock."""
+    *finer, x = features
+    return [*finer, x if kind == "none" else PyramidBlock(style, kind, name="pyramid")(x, train=train)]

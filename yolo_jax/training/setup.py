@@ -1,0 +1,135 @@
+"""From a config to the parts of a run. Nothing is written, and nothing is compiled."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from etils import epath
+
+from yolo_jax.config import Config
+from yolo_jax.data.classes import are_nameless, pair_classes
+from yolo_jax.data.example import Split
+from yolo_jax.data.loader import Loader, label_counts
+from yolo_jax.data.sampling import Sampler
+from yolo_jax.data.sources import open_classified, open_dataset
+from yolo_jax.data.sources.yolo import read_names
+from yolo_jax.evaluation.coco import warn_of_dense_images
+from yolo_jax.evaluation.evaluate import check_scorable
+from yolo_jax.losses import Assigner, BoxLoss, DetectionLoss
+from yolo_jax.models import ModelBuilder, ModelSpec, build_model
+from yolo_jax.training.anchors import checked_anchors
+from yolo_jax.training.classification import ClassificationObjective, ClassificationTask
+from yolo_jax.training.detection import DetectionObjective, DetectionTask
+from yolo_jax.training.devices import AXIS, choose_devices
+from yolo_jax.training.identity import name_of
+from yolo_jax.training.image_task import ImageTask
+from yolo_jax.training.losses import build_loss
+from yolo_jax.training.optimiser import Optimiser
+from yolo_jax.training.origin import Origin, model_spec, read_origin
+from yolo_jax.training.scaling import resolve_auto, training_sizes, with_early_end
+from yolo_jax.training.start import check_weights, first_variables, fitting_part
+from yolo_jax.training.step import TrainState, first_state
+from yolo_jax.training.switches import check_model_switches, check_switches
+from yolo_jax.weights import Weights
+
+logger = logging.getLogger(__name__)
+
+CROP_ROOM = 1.5  # a classifier's canvas is this much larger than its input, so that a crop stays sharp
+
+
+class Setup(NamedTuple):
+    task: ImageTask  # with the resolved config
+    optimiser: Optimiser
+    devices: Sequence[Any]
+    origin: Origin
+    weights: Weights | None  # to start from
+
+    def first_state(self) -> TrainState:
+        variables = first_variables(self.task.objective.model, self.task.spec, self.weights, self.task.config.seed)
+        return first_state(variables, self.optimiser)
+
+
+def set_up(
+    config: Config,
+    *,
+    loss: DetectionLoss | None = None,
+    box_loss: BoxLoss | None = None,
+    assigner: Assigner | None = None,
+    model: ModelBuilder | None = None,
+) -> Setup:
+    devices, origin = choose_devices(config.batch_size, jax.local_devices()), read_origin(config)
+    check_switches(config, from_cfg=bool(origin.layers_for(config.task)))
+    weights, (training, validation) = origin.weights, _open_splits(config)
+
+    sampler = _sampler(config, training)
+    spec = model_spec(config, training.classes, origin, model and name_of(model))
+    check_model_switches(spec)
+    weights = weights and fitting_part(weights, spec)
+    new_share = _new_share(spec, weights)
+    if config.task == "detection":
+        may_refit, trained = config.model.anchors == "auto", new_share is not None
+        spec = spec.with_anchors(checked_anchors(spec, training, may_refit=may_refit, trained=trained))
+    config = dataclasses.replace(config, model=spec.architecture, resize=spec.resize)
+    config = resolve_auto(config, sampler.steps_per_epoch, len(spec.classes), new_share, spec.traits.loss)
+    network = build_model(spec, model, precision=config.precision, norm=config.norm, axis_name=AXIS)
+    if weights:
+        check_weights(network, spec, weights, str(config.weights))
+
+    optimiser, sizes = (
+        Optimiser(config.optimiser, config.epochs * sampler.steps_per_epoch),
+        training_sizes(config, spec.traits.stride),
+    )
+    loader = Loader(training, sampler, max(sizes), config.accumulate, len(devices), resize=spec.resize, sizes=sizes)
+    augment = with_early_end(config, optimiser.steps)
+    task: ImageTask
+    if config.task == "detection":
+        chosen = loss or build_loss(config.loss, optimiser.steps * sampler.update_size, box_loss, assigner)
+        task = DetectionTask(DetectionObjective(network, augment, chosen), loader, validation, spec, config, model)
+    else:
+        objective = ClassificationObjective(network, augment, len(spec.classes), config.loss.label_smoothing)
+        loader = dataclasses.replace(loader, side=round(CROP_ROOM * loader.side))
+        task = ClassificationTask(objective, loader, validation, spec, config, model)
+    return Setup(task, optimiser, devices, origin, weights)
+
+
+def _open_splits(config: Config) -> tuple[Split, Split]:
+    opener = open_dataset if config.task == "detection" else open_classified
+    training, validation = opener(str(config.data), config.data_dir).for_training()
+    if config.names and are_nameless(training.classes):
+        names = tuple(read_names(epath.Path(config.names).expanduser()))
+        if len(names) == len(training.classes):
+            logger.info("The dataset has no class names, so it takes those of %s.", config.names)
+            training, validation = (dataclasses.replace(split, classes=names) for split in (training, validation))
+    check_scorable(validation)
+    if config.metric == "coco":
+        warn_of_dense_images(validation)
+    return training, validation
+
+
+def _new_share(spec: ModelSpec, weights: Weights | None) -> float | None:
+    """None if convs before the head may be new: they need the whole rate."""
+    if weights is None or not weights.has_head or weights.spec.task != spec.task:
+        return None
+    if spec.activation != weights.spec.activation and bool(spec.cfg) == bool(weights.spec.cfg):
+        logger.warning(
+            "The weights were trained with another activation, so they have to learn anew. To keep theirs, add "
+            "--model.activation %s.",
+            weights.spec.activation,
+        )
+        return None
+    return float(np.mean(pair_classes(spec.classes, weights.spec.classes) < 0))
+
+
+def _sampler(config: Config, training: Split) -> Sampler:
+    augment = config.augment.for_task(config.task)
+    return Sampler(
+        label_counts(training),
+        config.batch_size * config.accumulate,
+        config.seed,
+        tiles=4 if augment.mosaic and augment.mosaic_until else 1,
+        layers=2 if augment.mixup or augment.cutmix else 1,
+        partners="fresh" if augment.fresh_partners else "shared",
+    )
