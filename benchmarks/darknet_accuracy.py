@@ -7,7 +7,7 @@ from pathlib import Path
 
 import cv2
 from harness import SHARED, YOLO_JAX, read_log, run, scratch_folder, write_yolo_folder
-from trials import BCCD, photos, regroup, report, train_and_report
+from trials import BCCD, photos, report, train_and_report
 
 from yolo_jax.data.example import Split
 from yolo_jax.data.sources import open_dataset
@@ -18,11 +18,14 @@ NO_AUGMENTATION = [f"--augment.{name}=0" for name in ("mosaic", "jitter", "flip"
 
 
 def fine_tune(seeds: list[int]) -> None:
-    """YOLOv4-tiny, with each of the two box updates."""
-    grouped = write_yolo_folder({name: regroup(split) for name, split in photos().items()}, Path("photos").absolute())
-    for name, data in {"bccd": BCCD, "photos": grouped}.items():
-        for update in ("gradient", "darknet"):
-            train_and_report(f"{name}, yolov4-tiny, {update}", data, seeds, *FINE_TUNE, "--loss.box-update", update)
+    train_and_report("bccd, yolov4-tiny", BCCD, seeds, *FINE_TUNE)
+
+
+def box_update(seeds: list[int]) -> None:
+    """With the full YOLOv4's matching and Mosaic."""
+    flags = [*FINE_TUNE, "--loss.anchor-iou", 0.213, "--augment.mosaic", 0.5, "--augment.zoom", 1]
+    for update in ("gradient", "darknet"):
+        train_and_report(f"bccd, yolov4-tiny, {update}", BCCD, seeds, *flags, "--loss.box-update", update)
 
 
 def scratch(seeds: list[int]) -> None:
@@ -35,22 +38,8 @@ def stages(seeds: list[int]) -> None:
         write_crops(split, Path("cells", name))
     weights, narrow = [], ["--model.width", 0.25]
     for recipe, epochs in {"darknet19": 10, "darknet19-448": 2}.items():
-        run(
-            [
-                *YOLO_JAX,
-                "train",
-                "--config",
-                recipe,
-                "--data",
-                "cells",
-                "--epochs",
-                epochs,
-                "--out",
-                recipe,
-                *narrow,
-                *weights,
-            ]
-        )
+        flags = ["--config", recipe, "--data", "cells", "--epochs", epochs, "--out", recipe]
+        run([*YOLO_JAX, "train", *flags, *narrow, *weights])
         first, *_, last = read_log(Path(recipe))
         print(
             f"| {recipe}: top-1 after its first and last epochs | {first['top1']:.3f} | {last['top1']:.3f} |",
@@ -96,7 +85,7 @@ def write_crops(split: Split, folder: Path) -> None:
 
 
 def main() -> None:
-    cases = {case.__name__.replace("_", "-"): case for case in (fine_tune, scratch, stages, overfit)}
+    cases = {case.__name__.replace("_", "-"): case for case in (fine_tune, box_update, scratch, stages, overfit)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
