@@ -30,7 +30,6 @@ VALUES = {
     "model.backbone": [name for name in typing.get_args(Backbone) if name.endswith(("53", "50", "121"))],
     "loss.box": ["l1", "l2", "smooth-l1", "iou", "log-iou", "giou", "diou"],
 }
-SWITCHES = {f"{name} {value}": {name: value} for name, values in VALUES.items() for value in values}
 
 
 class Trial:
@@ -61,28 +60,23 @@ class Trial:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--settings", nargs="+", choices=VALUES, default=list(VALUES))
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     restart_with_huge_pages()
     use_a_device_per_core()
-    plain, trials = Trial({}), {}
-    for name, settings in {"nothing": {}, **SWITCHES}.items():
-        if settings.keys() <= set(arguments.settings):
-            trials[name] = Trial(settings)
-            print(f"Compiled {name}", file=sys.stderr, flush=True)
-
-    print("Timing", file=sys.stderr, flush=True)
-    times: dict[str, list[tuple[float, float]]] = {name: [] for name in trials}
-    for _ in range(arguments.rounds):  # each takes turns with the plain step, as the machine's speed drifts
-        for name, trial in trials.items():
-            times[name].append((plain.seconds_for_a_step(), trial.seconds_for_a_step()))
-    seconds = statistics.median(base for pairs in times.values() for base, _ in pairs)
-    print(f"{describe_machine()}; the plain step takes {1000 * seconds:.0f} ms\n")
-    print("| Switch | Step time: median (least–most) | Change in the kernels' update |\n|---|---|---|")
-    for name, pairs in times.items():
-        ratios = [own / base for base, own in pairs]
+    plain = Trial({})
+    print(f"{describe_machine()}\n")
+    print("| Switch | Step time: median (least–most) | The plain step's, ms | Change in the kernels' update |")
+    print("|---|---|---|---|")
+    for name, value in ((name, value) for name in arguments.settings for value in VALUES[name]):
+        print(f"Compiling {name} {value}", file=sys.stderr, flush=True)
+        trial = Trial({name: value})
+        print("Timing", file=sys.stderr, flush=True)
+        # It takes turns with the plain step, as the machine's speed drifts. The first turn warms both up.
+        _, *pairs = ((plain.seconds_for_a_step(), trial.seconds_for_a_step()) for _ in range(1 + arguments.rounds))
+        ratios, seconds = [own / base for base, own in pairs], statistics.median(base for base, _ in pairs)
         cost = f"{statistics.median(ratios):.2f}× ({min(ratios):.2f}–{max(ratios):.2f})"
-        print(f"| `{name}` | {cost} | {trials[name].describe_change(plain)} |")
+        print(f"| `{name} {value}` | {cost} | {1000 * seconds:.0f} | {trial.describe_change(plain)} |", flush=True)
 
 
 if __name__ == "__main__":
