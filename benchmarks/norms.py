@@ -32,11 +32,12 @@ def summary(values: list[float]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    seeds = parser.parse_args().seeds
+    parser.add_argument("--norms", nargs="+", choices=NORMS, default=list(NORMS))
+    arguments = parser.parse_args()
     print("| Norm | AP: mean (each seed) | AP50 |\n|---|---|---|")
     with scratch_folder():
-        for name in NORMS:
-            scores = [last_scores(name, seed) for seed in seeds]
+        for name in arguments.norms:
+            scores = [last_scores(name, seed) for seed in arguments.seeds]
             cells = (summary([each[metric] for each in scores]) for metric in ("ap", "ap50"))
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
