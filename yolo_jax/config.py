@@ -3,11 +3,12 @@
 A setting's annotation holds its limits and its line of help. `yolo_jax.recipes` fills and validates them.
 """
 
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from annotated_types import Ge, Gt, Interval, MinLen, MultipleOf
+from annotated_types import Ge, Gt, Interval, MinLen, MultipleOf, Predicate
 
 Auto = Literal["auto"]
 Count = Annotated[int, Ge(1)]
@@ -30,6 +31,16 @@ Backbone = Literal[
 ]  # fmt: skip
 Pyramid = Literal["none", "spp", "sppf"]
 Nms = Literal["plain", "diou", "soft", "soft-linear"]
+
+LOSS_PARTS = ("kind", "box", "assigner", "objectness", "classes")  # the settings of `Loss` that may name a plug-in
+
+
+def is_plugin(value: object) -> bool:
+    """Whether a setting's value names code: FILE.py:NAME."""
+    return isinstance(value, str) and re.fullmatch(r".+\.py:\w+", value, re.IGNORECASE) is not None
+
+
+Plugin = Annotated[str, Predicate(is_plugin)]
 
 GREY = 114  # fills the input wherever there is no image
 DARKNET_GREY = 128
@@ -85,12 +96,23 @@ class Norm(Settings):
 @dataclass(frozen=True)
 class Loss(Settings):
     kind: Annotated[
-        Literal["auto", "yolov5", "yolov4", "yolov2", "lightnet"], "the detection loss; auto is the model's own"
+        Literal["auto", "yolov5", "yolov4", "yolov2", "lightnet"] | Plugin, "the whole loss; auto is the model's own"
     ] = "auto"
     box: Annotated[
-        Literal["auto", "l1", "l2", "smooth-l1", "iou", "log-iou", "giou", "diou", "ciou", "mse"],
+        Literal[
+            "auto", "l1", "l2", "smooth-l1", "mse", "iou", "log-iou", "giou", "diou", "ciou", "eiou", "siou", "wise-iou"
+        ]
+        | Plugin,
         "auto is mse in YOLOv2, else ciou",
     ] = "auto"
+    assigner: Annotated[
+        Literal["auto", "side-ratio", "anchor-iou", "best-anchor", "simota"] | Plugin, "auto is the loss's own"
+    ] = "auto"
+    objectness: Annotated[Literal["auto", "focal"] | Plugin, "auto is cross-entropy, or squared error in YOLOv2"] = (
+        "auto"
+    )
+    classes: Annotated[Literal["auto", "focal"] | Plugin, "auto is cross-entropy"] = "auto"
+    settings: Annotated[dict[str, Any], "keywords for the parts named above"] = field(default_factory=dict, hash=False)
     box_gain: Annotated[NonNegative | Auto, "auto is the box loss's own"] = "auto"
     objectness_gain: Annotated[NonNegative, "in YOLOv5, at 640 px"] = 1.0
     class_gain: Annotated[NonNegative | Auto, "auto is 1; in YOLOv5, 0.5 for 80 classes and more for fewer"] = "auto"
@@ -217,6 +239,7 @@ class Config(Settings):
     seed: Annotated[int, Interval(ge=0, lt=2**31), "of the weights, the order of the data and the augmentation"] = 0
     precision: Annotated[Precision, "of activations; auto is bfloat16 on GPUs and TPUs"] = "auto"
     validate_every: Annotated[Count, "epochs between validations"] = 1
+    diagnose: Annotated[bool, "also log each term's gradient norm and the matches, and draw an assignment"] = False
     metric: Annotated[Metric, "of a detector's validation"] = "coco"
     model: Model = Model()
     norm: Norm = Norm()
@@ -262,9 +285,9 @@ class Setting(NamedTuple):
 
 def leaf_settings(kind: Any, prefix: str = "") -> Iterator[Setting]:
     """Every single setting of a dataclass and of its groups."""
-    for field in fields(kind):
-        if is_dataclass(field.type):
-            yield from leaf_settings(field.type, f"{prefix}{field.name}.")
+    for each in fields(kind):
+        if is_dataclass(each.type):
+            yield from leaf_settings(each.type, f"{prefix}{each.name}.")
         else:
-            annotation: Any = field.type
-            yield Setting(prefix + field.name, annotation.__origin__, annotation.__metadata__[-1])
+            annotation: Any = each.type
+            yield Setting(prefix + each.name, annotation.__origin__, annotation.__metadata__[-1])

@@ -7,8 +7,12 @@ class UserError(Exception):
     """Something that the user can mend. The message names the file, the place and the remedy."""
 
 
-def suggest(key: str, known: list[str]) -> str:
+class Diverged(UserError):
+    """Training stopped, because its updates were no longer finite."""
+
+
+def suggest(key: str, known: list[str], otherwise: str = "--help lists the settings.") -> str:
     """A sentence on what a mistyped name may have meant. The right word in the wrong group counts as near."""
     same_word = [name for name in known if name.split(".")[-1] == key.split(".")[-1].lstrip("-")]
     near = difflib.get_close_matches(key, same_word or known, n=1, cutoff=0 if same_word else 0.6)
-    return f"Did you mean '{near[0]}'?" if near else "--help lists the settings."
+    return f"Did you mean '{near[0]}'?" if near else otherwise

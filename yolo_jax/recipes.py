@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib.resources
+import json
 import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -11,7 +12,7 @@ import pydantic
 import yaml
 from etils import epath
 
-from yolo_jax.config import Config, leaf_settings
+from yolo_jax.config import LOSS_PARTS, Config, is_plugin, leaf_settings
 from yolo_jax.errors import UserError, suggest
 
 T = TypeVar("T")
@@ -22,7 +23,19 @@ _adapter: Any = functools.cache(pydantic.TypeAdapter)
 
 def load_config(recipe: epath.PathLike = "yolov5n", overrides: Mapping[str, Any] | None = None, **more: Any) -> Config:
     """A built-in recipe or a YAML file, then overrides: `load_config("yolov5s", {"augment.flip": 0}, epochs=30)`."""
-    return validate(Config, nest(read_recipe(recipe) | flatten({**(overrides or {}), **more})), "settings")
+    return validate(Config, nest(override(recipe, {**(overrides or {}), **more})), "settings")
+
+
+def override(recipe: epath.PathLike, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A recipe's settings, under dotted keys, with others over them. Only those others may name code to run."""
+    stated, given = read_recipe(recipe), flatten(overrides)
+    for key in (f"loss.{role}" for role in LOSS_PARTS):
+        if key not in given and is_plugin(stated.get(key)):
+            raise UserError(
+                f"{recipe} names code, {stated[key]}, and a recipe never runs any. If you trust that file, add "
+                f"--{key} {stated[key]}"
+            )
+    return stated | given
 
 
 def read_recipe(recipe: epath.PathLike) -> dict[str, Any]:
@@ -51,9 +64,12 @@ def validate(kind: type[T], settings: Any, origin: str) -> T:
     if key not in known:
         example = next(name for name in known if name.startswith(key))
         raise UserError(f"{origin}: '{key}' is a group of settings, not a value. Set one, such as '{example}'.")
+    if key == "loss.settings":
+        raise UserError(f"{origin}: loss.settings holds `keyword: value` lines, not {error['input']!r}.")
     if key.endswith("anchors"):
         raise UserError(f"{origin}: {key} must be auto, or levels of [width, height] pairs: [[[10, 13], …], …].")
-    raise UserError(f"{origin}: {key} is {error['input']!r}. {error['msg']}.")
+    or_a_file = ", or FILE.py:NAME" * (key.removeprefix("loss.") in LOSS_PARTS)
+    raise UserError(f"{origin}: {key} is {error['input']!r}. {error['msg']}{or_a_file}.")
 
 
 def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -81,7 +97,15 @@ def as_flag(key: str, value: Any) -> str:
 
 def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
     before, after = flatten(dataclasses.asdict(old)), flatten(dataclasses.asdict(new))
-    return {key: (before[key], after[key]) for key in before if before[key] != after[key]}
+    return {key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)}
+
+
+def json_or_text(value: Any) -> Any:
+    """A value of no declared type. YAML leaves 1e-3 a text, and so does a flag."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        return value
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
@@ -110,7 +134,7 @@ def _read_recipe(name: str, folder: epath.Path, children: tuple[epath.Path, ...]
         raise UserError(f"{path} describes a dataset, not a run. Give it as --data.")
     parent = document.pop("extends", None)
     # A group whose lines are all commented out is read as None.
-    groups = {setting.name.rpartition(".")[0] for setting in leaf_settings(Config)}
+    groups = {setting.name.rpartition(".")[0] for setting in leaf_settings(Config)} | {"loss.settings"}
     own = {key: value for key, value in flatten(document).items() if value is not None or key not in groups}
     validate(Config, nest(own), str(path))
     return (_read_recipe(str(parent), path.parent, (*children, path)) if parent else {}) | own

@@ -39,7 +39,7 @@ def objective(builder=three_convs, axis_name=AXIS, precision="float32"):
 @functools.cache
 def start(builder=three_convs, weights=None):
     variables = first_variables(build_model(SPEC, builder), SPEC, weights and read_weights(weights), 0)
-    return jax.device_get(first_state(variables, OPTIMISER))
+    return jax.device_get(first_state(variables, OPTIMISER, objective()))
 
 
 def batches(devices, count=1):

@@ -5,12 +5,20 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from yolo_jax.cli import anchors, convert, evaluate, predict, train
+from yolo_jax.cli import anchors, compare, convert, evaluate, predict, simulate, train
 from yolo_jax.cli.flags import refuse_unknown
 from yolo_jax.cli.process import log_to_terminal, restart_with_huge_pages
 from yolo_jax.errors import UserError
 
-COMMANDS = {"train": train, "eval": evaluate, "predict": predict, "anchors": anchors, "convert": convert}
+COMMANDS = {
+    "train": train,
+    "eval": evaluate,
+    "predict": predict,
+    "anchors": anchors,
+    "convert": convert,
+    "compare": compare,
+    "simulate": simulate,
+}
 INTERRUPTED = 130
 
 

@@ -8,7 +8,7 @@ import typing
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from yolo_jax.config import Config, leaf_settings
+from yolo_jax.config import LOSS_PARTS, Config, leaf_settings
 from yolo_jax.errors import UserError, suggest
 
 _HELP = {setting.name: setting.help for setting in leaf_settings(Config)}
@@ -18,17 +18,39 @@ def add_settings(parser: argparse.ArgumentParser, defaults: Any) -> None:
     groups = functools.cache(lambda title: parser.add_argument_group(title or "settings"))
     for name, annotation, description in leaf_settings(type(defaults)):
         default = functools.reduce(getattr, name.split("."), defaults)
+        group = groups(name.split(".")[0] if "." in name else "")
+        if name == "loss.settings":
+            add_loss_settings(group)
+            continue
         options: dict[str, Any] = {"metavar": name.split(".")[-1].upper()}
         if annotation is bool:
             options = {"action": argparse.BooleanOptionalAction}
         elif typing.get_origin(annotation) is Literal:
             options = {"metavar": "|".join(typing.get_args(annotation))}
+        elif name.removeprefix("loss.") in LOSS_PARTS:
+            options = {"metavar": "|".join([*typing.get_args(typing.get_args(annotation)[0]), "FILE.py:NAME"])}
         elif name == "model.anchors" or typing.get_origin(annotation) is tuple:
             options = {"metavar": "JSON", "type": _json_or_text}
         shown = list(default) if isinstance(default, tuple) else default
         text = description if default is None else f"{description} (default: {shown})"
-        group = groups(name.split(".")[0] if "." in name else "")
         group.add_argument(f"--{name.replace('_', '-')}", dest=name, default=argparse.SUPPRESS, help=text, **options)
+
+
+def add_loss_settings(parser: Any) -> None:
+    class Merge(argparse.Action):
+        def __call__(self, parser: Any, arguments: argparse.Namespace, pairs: Any, flag: str | None = None) -> None:
+            setattr(arguments, self.dest, getattr(arguments, self.dest, {}) | dict(pairs))
+
+    options = {"nargs": "+", "type": key_and_value, "action": Merge, "default": argparse.SUPPRESS}
+    parser.add_argument("--loss.settings", metavar="KEY=VALUE", help=_HELP["loss.settings"], **options)
+
+
+def key_and_value(text: str) -> tuple[str, Any]:
+    """The value stays text, unless it is a list."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not (key and equals):
+        raise argparse.ArgumentTypeError(f"'{text}' is not KEY=VALUE")
+    return key, _json_or_text(value) if value.startswith("[") else value
 
 
 def given_settings(arguments: argparse.Namespace, kind: type) -> dict[str, Any]:

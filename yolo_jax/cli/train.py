@@ -1,6 +1,8 @@
 """Train a detector or a classifier. With no --data, run the demo."""
 
 import argparse
+from collections.abc import Mapping
+from typing import Any
 
 from yolo_jax.cli.flags import add_settings, given_settings
 from yolo_jax.cli.process import cache_compilations, use_a_device_per_core
@@ -19,10 +21,14 @@ def run(arguments: argparse.Namespace) -> None:
     cache_compilations()
 
     from yolo_jax.training import train
+
+    train(config_from(arguments.config, given_settings(arguments, Config)))
+
+
+def config_from(recipe: str | None, settings: Mapping[str, Any]) -> Config:
     from yolo_jax.training.demo import with_demo_data
     from yolo_jax.training.origin import choose_config
 
-    settings = given_settings(arguments, Config)
     is_demo = not settings.keys() & {"data", "weights", "cfg", "task", "model.family"}
-    config = choose_config(arguments.config or ("demo" if is_demo else None), settings)
-    train(config if config.data else with_demo_data(config))
+    config = choose_config(recipe or ("demo" if is_demo else None), settings)
+    return config if config.data else with_demo_data(config)

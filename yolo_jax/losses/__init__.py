@@ -1,4 +1,4 @@
-"""Losses in three replaceable parts: a box loss, an assigner and a detection loss. None knows about devices."""
+"""Losses in replaceable parts: a box loss, an assigner, score losses and a detection loss. None knows about devices."""
 
 from yolo_jax.losses.assignment import (
     Assigner,
@@ -19,8 +19,11 @@ from yolo_jax.losses.box import (
     log_iou_loss,
     smooth_l1_loss,
     squared_error_loss,
+    with_gain,
 )
-from yolo_jax.losses.terms import DetectionLoss, Term, reduce_terms
+from yolo_jax.losses.classes import ScoreLoss
+from yolo_jax.losses.parts import Means, initial_state, next_state, with_state
+from yolo_jax.losses.terms import DetectionLoss, Statistic, Term, means_of, reduce_terms
 from yolo_jax.losses.yolov2 import LIGHTNET, Yolov2Loss
 from yolo_jax.losses.yolov4 import Yolov4Loss
 from yolo_jax.losses.yolov5 import Yolov5Loss
@@ -32,6 +35,9 @@ __all__ = [
     "BoxLoss",
     "DetectionLoss",
     "Matches",
+    "Means",
+    "ScoreLoss",
+    "Statistic",
     "Term",
     "Yolov2Loss",
     "Yolov4Loss",
@@ -42,11 +48,16 @@ __all__ = [
     "ciou_loss",
     "diou_loss",
     "giou_loss",
+    "initial_state",
     "iou_loss",
     "l1_loss",
     "l2_loss",
     "log_iou_loss",
+    "means_of",
+    "next_state",
     "reduce_terms",
     "smooth_l1_loss",
     "squared_error_loss",
+    "with_gain",
+    "with_state",
 ]

@@ -1,11 +1,11 @@
 """Assigners decide which slots answer for which truths."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from yolo_jax.models import Level
 from yolo_jax.ops import Truths, centre, iou, size, size_iou
@@ -21,7 +21,28 @@ class Matches(NamedTuple):
     weights: Float[Array, "batch matches"]  # how many times a match counts
     boxes: Float[Array, "batch matches 4"]  # targets, in the level's grid cells
     labels: Int[Array, "batch matches"]
+    truths: Int[Array, "batch matches"]  # positions among the Truths
     ignored: Bool[Array, "batch slots"] | None = None  # unmatched slots that are not negatives either
+
+    @classmethod
+    def of(
+        cls,
+        level: Level,
+        truths: Truths,
+        slots: Int[Array, "batch truths *k"],
+        weights: Shaped[Array, "batch truths *k"],
+    ) -> "Matches":
+        """From each truth's possible slots, and whether or how many times each counts. Padding gets the weight 0."""
+        batch, capacity = truths.valid.shape
+        slots = slots.reshape(batch, -1)
+        each = slots.shape[1] // capacity
+        return cls(
+            slots=slots,
+            weights=weights.reshape(batch, -1).astype(float) * truths.valid.repeat(each, axis=1),
+            boxes=(truths.boxes / level.stride).repeat(each, axis=1),
+            labels=truths.labels.repeat(each, axis=1),
+            truths=jnp.broadcast_to(jnp.arange(capacity).repeat(each), slots.shape),
+        )
 
     def gather(self, level: Level) -> tuple[Float[Array, "batch matches 5+classes"], Boxes, Boxes]:
         """The matched slots' raw outputs, their boxes, and their targets."""
@@ -42,8 +63,9 @@ class Matches(NamedTuple):
         return ~self.ignored | (self.per_slot(self.weights, level) > 0)
 
 
-# Sees the priors and predictions of all levels, with the gradient stopped. Gives one Matches a level.
-Assigner = Callable[[Sequence[Level], Truths], Sequence[Matches]]
+# From (levels, truths) to one Matches a level, or to those and a mapping of Statistics. It sees the priors and the
+# predictions of all levels, with the gradient stopped.
+Assigner = Callable[..., Any]
 
 
 def assign_by_side_ratio(levels: Sequence[Level], truths: Truths, *, limit: float = 4.0) -> list[Matches]:
@@ -89,14 +111,8 @@ def _best_anchors(levels: Sequence[Level], truths: Truths) -> list[Bool[Array, "
 
 
 def _in_own_cell(level: Level, truths: Truths, chosen: Bool[Array, "batch truths anchors"]) -> Matches:
-    boxes, count = truths.boxes / level.stride, len(level.anchors)
-    cells = jnp.clip(jnp.floor(centre(boxes)).astype(int), 0, jnp.array(level.grid) - 1)
-    return Matches(
-        slots=level.slot_at(cells[:, :, None], jnp.arange(count)).reshape(len(boxes), -1),
-        weights=(chosen & truths.valid[..., None]).reshape(len(boxes), -1).astype(float),
-        boxes=boxes.repeat(count, axis=1),
-        labels=truths.labels.repeat(count, axis=1),
-    )
+    cells = jnp.clip(jnp.floor(centre(truths.boxes / level.stride)).astype(int), 0, jnp.array(level.grid) - 1)
+    return Matches.of(level, truths, level.slot_at(cells[:, :, None], jnp.arange(len(level.anchors))), chosen)
 
 
 def _best_iou(level: Level, truths: Truths) -> Float[Array, "batch slots"]:
@@ -108,19 +124,10 @@ def _best_iou(level: Level, truths: Truths) -> Float[Array, "batch slots"]:
 def _assign_level(level: Level, truths: Truths, limit: float) -> Matches:
     boxes = truths.boxes / level.stride
     ratios = size(boxes)[:, :, None] / (jnp.array(level.anchors) / level.stride)  # (batch, truths, anchors, 2)
-    fits = (jnp.maximum(ratios, 1 / ratios).max(axis=-1) < limit) & truths.valid[..., None]
+    fits = jnp.maximum(ratios, 1 / ratios).max(axis=-1) < limit
     cells, counts = _nearest_cells(centre(boxes), jnp.array(level.grid))
-
-    # (batch, truths, cells, anchors), flattened to (batch, matches)
-    slots = level.slot_at(cells[..., None, :], jnp.arange(len(level.anchors)))
-    weights = counts[..., None] * fits[:, :, None]
-    per_truth = 3 * len(level.anchors)
-    return Matches(
-        slots=slots.reshape(len(boxes), -1),
-        weights=weights.reshape(len(boxes), -1).astype(float),
-        boxes=boxes.repeat(per_truth, axis=1),
-        labels=truths.labels.repeat(per_truth, axis=1),
-    )
+    slots = level.slot_at(cells[..., None, :], jnp.arange(len(level.anchors)))  # (batch, truths, cells, anchors)
+    return Matches.of(level, truths, slots, counts[..., None] * fits[:, :, None])
 
 
 def _nearest_cells(

@@ -1,15 +1,17 @@
 """Box losses: predicted and target boxes, in grid cells, to one unreduced value a pair."""
 
 from collections.abc import Callable
+from typing import Any
 
-import chex
 import jax.numpy as jnp
 from optax.losses import huber_loss
 
+from yolo_jax.losses.parts import attribute
 from yolo_jax.ops import centre, size
 from yolo_jax.ops.iou import Boxes, PerPair, ciou, diou, giou, iou
 
-BoxLoss = Callable[[Boxes, Boxes], PerPair]
+# From (predicted, target) to a value for each pair, or to that and a mapping of more such values to report.
+BoxLoss = Callable[..., Any]
 
 CIOU_GAIN = 0.05
 SMALLEST_SIDE = SMALLEST_IOU = 1e-6
@@ -17,18 +19,12 @@ SMALLEST_SIDE = SMALLEST_IOU = 1e-6
 
 def default_gain(box_loss: BoxLoss) -> float:
     """A box loss on another scale than 1 − IoU states its own gain, as the attribute `gain`."""
-    return getattr(box_loss, "gain", CIOU_GAIN)
+    return attribute(box_loss, "gain", CIOU_GAIN)
 
 
 def relative_gain(box_loss: BoxLoss) -> float:
     """As a multiple of CIoU's, for detection losses that are on another scale than YOLOv5's."""
     return default_gain(box_loss) / CIOU_GAIN
-
-
-def checked(box_loss: BoxLoss, predicted: Boxes, target: Boxes) -> PerPair:
-    values = box_loss(predicted, target)
-    chex.assert_shape(values, target.shape[:-1], custom_message="A box loss gives one value for each pair of boxes.")
-    return values
 
 
 def with_gain(gain: float) -> Callable[[BoxLoss], BoxLoss]:

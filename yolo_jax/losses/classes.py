@@ -1,9 +1,19 @@
-"""Class losses."""
+"""Losses of scores: objectness and classes."""
 
+from collections.abc import Callable
+
+import jax
 from jaxtyping import Array, Float
 from optax.losses import sigmoid_binary_cross_entropy, smooth_labels, softmax_cross_entropy
 
 PerClass = Float[Array, "*batch classes"]
+# From logits and targets in [0, 1] to one unreduced value for each.
+ScoreLoss = Callable[..., Float[Array, "..."]]
+
+
+def squared_score_error(logits: Float[Array, "..."], targets: Float[Array, "..."]) -> Float[Array, "..."]:
+    """YOLOv2's, for objectness."""
+    return (jax.nn.sigmoid(logits) - targets) ** 2 / 2
 
 
 def smoothed(targets: PerClass, smoothing: float) -> PerClass:

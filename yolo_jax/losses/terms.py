@@ -7,9 +7,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from yolo_jax.models import Level
-from yolo_jax.ops import Truths
-
 
 class Term(NamedTuple):
     """Worth the sum of total / max(count, 1) over its parts, such as a head's levels. Gains are inside the total."""
@@ -18,8 +15,15 @@ class Term(NamedTuple):
     count: Float[Array, "*parts"]  # type: ignore[assignment]  # hides tuple.count
 
 
-# One that has a parameter named `progress` also gets the share of the run that is done.
-DetectionLoss = Callable[[Sequence[Level], Truths], Mapping[str, Term]]
+class Statistic(NamedTuple):
+    """A mean that is logged, and handed to the `update` of whoever reported it. It is no part of the loss."""
+
+    total: Float[Array, ""]
+    count: Float[Array, ""]  # type: ignore[assignment]
+
+
+# From (levels, truths). It may also take `progress` and `state`: see `parts.py`.
+DetectionLoss = Callable[..., Mapping[str, Term | Statistic]]
 
 
 def per_image(totals: Sequence[Mapping[str, Float[Array, ""]]], images: int) -> dict[str, Term]:
@@ -30,10 +34,22 @@ def per_image(totals: Sequence[Mapping[str, Float[Array, ""]]], images: int) -> 
     }
 
 
-def reduce_terms(terms: Mapping[str, Term], axis_name: str | None = None) -> dict[str, Float[Array, ""]]:
-    """Each term's value over the whole mini-batch, which lies on the devices of `axis_name`."""
+def reduce_terms(terms: Mapping[str, Term | Statistic], axis_name: str | None = None) -> dict[str, Float[Array, ""]]:
+    """Each Term's value over the whole mini-batch, which lies on the devices of `axis_name`."""
+    terms = {name: term for name, term in terms.items() if not isinstance(term, Statistic)}
     if axis_name is not None:
-        terms = jax.lax.psum(dict(terms), axis_name)
+        terms = jax.lax.psum(terms, axis_name)
     return {
         name: jnp.sum(term.total / jnp.maximum(jax.lax.stop_gradient(term.count), 1)) for name, term in terms.items()
     }
+
+
+def statistics_among(terms: Mapping[str, Term | Statistic]) -> dict[str, Statistic]:
+    """As float scalars with no gradient."""
+    statistics = {name: each for name, each in terms.items() if isinstance(each, Statistic)}
+    return jax.tree.map(lambda x: jax.lax.stop_gradient(jnp.sum(x, dtype=float)), statistics)
+
+
+def means_of(terms: Mapping[str, Term | Statistic]) -> dict[str, Float[Array, ""]]:
+    """Of the Statistics among them. A mean of nothing is NaN."""
+    return {name: total / jnp.where(count, count, jnp.nan) for name, (total, count) in statistics_among(terms).items()}

@@ -6,29 +6,27 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from yolo_jax.losses.assignment import Assigner, Matches, assign_best_anchor
-from yolo_jax.losses.box import BoxLoss, checked, relative_gain, squared_error_loss
-from yolo_jax.losses.classes import cross_entropy
+from yolo_jax.losses.box import BoxLoss, relative_gain, squared_error_loss
+from yolo_jax.losses.classes import ScoreLoss, squared_score_error
+from yolo_jax.losses.composed import Calls, ComposedLoss
 from yolo_jax.losses.runaway import runaway_sizes
 from yolo_jax.losses.terms import Term, per_image
 from yolo_jax.models import Level
-from yolo_jax.ops import Truths, area, centre, from_centre, iou, size
+from yolo_jax.ops import area, centre, from_centre, iou, size
 
 PRIOR_WEIGHT = 0.01
 
 
 @dataclass(frozen=True)
-class Yolov2Loss:
+class Yolov2Loss(ComposedLoss):
     """Box, objectness and class terms, each a sum over slots and a mean over images. The defaults are Darknet's."""
 
     box_loss: BoxLoss = squared_error_loss
     assigner: Assigner = assign_best_anchor
-    box_gain: float | None = None  # by default 1, or the box loss's own in proportion
-    objectness_gain: float = 1.0
-    class_gain: float = 1.0
-    label_smoothing: float = 0.0
+    objectness_loss: ScoreLoss = squared_score_error
     object_weight: float = 5.0  # of a matched slot's objectness, where another's is 1
     rescore: bool = True  # the objectness target is the box's IoU, and not 1
     prior_until: float = 0.0  # share of the run in which unmatched slots are drawn to their anchors
@@ -37,14 +35,11 @@ class Yolov2Loss:
     size_limit: float = 0.0  # adds the term of `runaway_sizes` at this factor; 0, as in Darknet, leaves it out
     scale: float = 1.0  # of the whole loss
 
-    def __call__(
-        self, levels: Sequence[Level], truths: Truths, progress: Float[Array, ""] | float = 1.0
-    ) -> dict[str, Term]:
-        matches = self.assigner(jax.lax.stop_gradient(levels), truths)
-        totals = [self._totals(*pair, progress) for pair in zip(levels, matches, strict=True)]
-        return per_image(jax.tree.map(lambda total: self.scale * total, totals), len(truths.boxes))
+    def _terms(self, levels: Sequence[Level], matches: Sequence[Matches], calls: Calls) -> dict[str, Term]:
+        totals = [self._totals(*pair, calls) for pair in zip(levels, matches, strict=True)]
+        return per_image(jax.tree.map(lambda total: self.scale * total, totals), len(levels[0].raw))
 
-    def _totals(self, level: Level, matches: Matches, progress: Float[Array, ""] | float) -> dict[str, Array]:
+    def _totals(self, level: Level, matches: Matches, calls: Calls) -> dict[str, Array]:
         raw, predicted, target = matches.gather(level)
         owned = matches.per_slot(matches.weights, level) > 0
 
@@ -53,19 +48,22 @@ class Yolov2Loss:
         box_gain = relative_gain(self.box_loss) if self.box_gain is None else self.box_gain
 
         quality = iou(jax.lax.stop_gradient(predicted), target) if self.rescore else jnp.ones_like(weights)
-        errors = (jax.nn.sigmoid(level.slots[..., 4]) - matches.per_slot(quality, level)) ** 2 / 2
+        errors = calls.values(
+            "objectness", level.slots[..., 4], matches.per_slot(quality, level), matches.counted(level)
+        )
         objectness = jnp.sum(errors * jnp.where(owned, self.object_weight, 1), where=matches.counted(level))
 
         one_hot = jax.nn.one_hot(matches.labels, raw.shape[-1] - 5)
-        classes = cross_entropy(raw[..., 5:], one_hot, self.label_smoothing, softmax=level.softmax)
+        classes = self._class_losses(level, raw[..., 5:], one_hot, matches.weights, calls)
         totals = runaway_sizes(level, matches, self.size_limit) | {
-            "box": box_gain * jnp.sum(checked(self.box_loss, predicted, widened) * weights),
+            "box": box_gain * jnp.sum(calls.values("box", predicted, widened, matches.weights) * weights),
             "objectness": self.objectness_gain * objectness,
             "class": self.class_gain * jnp.sum(classes * matches.weights),
         }
         if self.prior_until:
             drift = (jax.nn.sigmoid(level.slots[..., :2]) - 0.5) ** 2 + level.slots[..., 2:4] ** 2
-            totals["prior"] = (progress < self.prior_until) * PRIOR_WEIGHT * jnp.sum(drift / 2, where=~owned[..., None])
+            weight = PRIOR_WEIGHT * (calls.progress < self.prior_until)
+            totals["prior"] = weight * jnp.sum(drift / 2, where=~owned[..., None])
         return totals
 
 

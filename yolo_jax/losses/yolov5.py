@@ -5,19 +5,19 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
 from optax.losses import sigmoid_binary_cross_entropy
 
 from yolo_jax.losses.assignment import Assigner, Matches, assign_by_side_ratio
-from yolo_jax.losses.box import BoxLoss, checked, ciou_loss, default_gain
-from yolo_jax.losses.classes import smoothed
+from yolo_jax.losses.box import BoxLoss, ciou_loss, default_gain
+from yolo_jax.losses.classes import ScoreLoss
+from yolo_jax.losses.composed import Calls, ComposedLoss
 from yolo_jax.losses.terms import Term
 from yolo_jax.models import Level
-from yolo_jax.ops import Truths, ciou
+from yolo_jax.ops import ciou
 
 
 @dataclass(frozen=True)
-class Yolov5Loss:
+class Yolov5Loss(ComposedLoss):
     """Box, objectness and class terms, each a mean within a level and a sum over levels.
 
     Gains are stated for 3 levels, 80 classes and 640 px, and are scaled to the input as the reference scales them.
@@ -25,15 +25,12 @@ class Yolov5Loss:
 
     box_loss: BoxLoss = ciou_loss
     assigner: Assigner = assign_by_side_ratio
-    box_gain: float | None = None  # by default, the box loss's own
-    objectness_gain: float = 1.0
+    objectness_loss: ScoreLoss = sigmoid_binary_cross_entropy
     class_gain: float = 0.5
     level_weights: tuple[float, ...] = (4.0, 1.0, 0.4)  # of objectness
-    label_smoothing: float = 0.0
 
-    def __call__(self, levels: Sequence[Level], truths: Truths) -> dict[str, Term]:
-        matches = self.assigner(jax.lax.stop_gradient(levels), truths)
-        per_level = [self._level_terms(*pair) for pair in zip(levels, matches, strict=True)]
+    def _terms(self, levels: Sequence[Level], matches: Sequence[Matches], calls: Calls) -> dict[str, Term]:
+        per_level = [self._level_terms(*pair, calls) for pair in zip(levels, matches, strict=True)]
         terms = jax.tree.map(lambda *parts: jnp.stack(parts), *per_level)
 
         (width, height), stride = levels[0].grid, levels[0].stride
@@ -46,26 +43,24 @@ class Yolov5Loss:
             name: Term(terms[name].total * gain * 3 / len(levels), terms[name].count) for name, gain in gains.items()
         }
 
-    def _level_terms(self, level: Level, matches: Matches) -> dict[str, Term]:
-        raw, predicted, target = matches.gather(level)
-        box, quality = checked(self.box_loss, predicted, target), ciou(jax.lax.stop_gradient(predicted), target)
-        count = matches.weights.sum()
+    def _level_terms(self, level: Level, matches: Matches, calls: Calls) -> dict[str, Term]:
+        (raw, predicted, target), weights = matches.gather(level), matches.weights
+        box = calls.values("box", predicted, target, weights)
+
+        # The target is a match's CIoU, and 0 elsewhere. In a shared slot the best match sets it, on every backend.
+        quality, counted = (
+            matches.per_slot(ciou(jax.lax.stop_gradient(predicted), target), level),
+            matches.counted(level),
+        )
+        objectness = calls.values("objectness", level.slots[..., 4], quality, counted)
+
+        num_classes = raw.shape[-1] - 5
+        classes = jnp.zeros_like(weights)
+        if num_classes > 1:
+            one_hot = jax.nn.one_hot(matches.labels, num_classes)
+            classes = self._class_losses(level, raw[..., 5:], one_hot, weights, calls) / num_classes
         return {
-            "box": Term(jnp.sum(box * matches.weights), count),
-            "objectness": _objectness_term(level, matches, quality),
-            "class": Term(jnp.sum(self._class_loss(raw[..., 5:], matches) * matches.weights), count),
+            "box": Term(jnp.sum(box * weights), weights.sum()),
+            "objectness": Term(jnp.sum(objectness, where=counted), jnp.array(objectness.size, float)),
+            "class": Term(jnp.sum(classes * weights), weights.sum()),
         }
-
-    def _class_loss(
-        self, logits: Float[Array, "batch matches classes"], matches: Matches
-    ) -> Float[Array, "batch matches"]:
-        if logits.shape[-1] == 1:
-            return jnp.zeros_like(matches.weights)
-        target = smoothed(jax.nn.one_hot(matches.labels, logits.shape[-1]), self.label_smoothing)
-        return sigmoid_binary_cross_entropy(logits, target).mean(axis=-1)
-
-
-def _objectness_term(level: Level, matches: Matches, quality: Float[Array, "batch matches"]) -> Term:
-    """The target is a match's CIoU, and 0 elsewhere. In a shared slot the best match sets it, on every backend."""
-    losses = sigmoid_binary_cross_entropy(level.slots[..., 4], matches.per_slot(quality, level))
-    return Term(jnp.sum(losses, where=matches.counted(level)), jnp.array(losses.size, float))

@@ -1,16 +1,20 @@
 """Box mathematics and non-maximum suppression. Boxes are (x1, y1, x2, y2)."""
 
-from yolo_jax.ops.boxes import Truths, area, centre, from_centre, size
-from yolo_jax.ops.iou import ciou, diou, giou, iou, size_iou
+from yolo_jax.ops.boxes import Truths, area, centre, enclosing, from_centre, size
+from yolo_jax.ops.iou import EPSILON, Boxes, PerPair, ciou, diou, giou, iou, size_iou
 from yolo_jax.ops.suppression import Detections, lazy_nms, nms
 
 __all__ = [
+    "EPSILON",
+    "Boxes",
     "Detections",
+    "PerPair",
     "Truths",
     "area",
     "centre",
     "ciou",
     "diou",
+    "enclosing",
     "from_centre",
     "giou",
     "iou",

@@ -26,5 +26,10 @@ def area(boxes: Float[Array, "... 4"]) -> Float[Array, "..."]:
     return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
 
 
+def enclosing(a: Float[Array, "... 4"], b: Float[Array, "... 4"]) -> Float[Array, "... 4"]:
+    """The smallest box that holds both."""
+    return jnp.concatenate([jnp.minimum(a[..., :2], b[..., :2]), jnp.maximum(a[..., 2:], b[..., 2:])], axis=-1)
+
+
 def from_centre(centres: Float[Array, "... 2"], sizes: Float[Array, "... 2"]) -> Float[Array, "... 4"]:
     return jnp.concatenate([centres - sizes / 2, centres + sizes / 2], axis=-1)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 from jaxtyping import Float
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator
 
@@ -21,14 +22,20 @@ def save_curves(path: epath.Path, lines: Sequence[dict[str, Any]]) -> None:
     """One panel for each value in metrics.jsonl."""
     lines = [flatten(line) for line in lines]
     names = sorted({name for line in lines for name in line if name not in NOT_PLOTTED})
-    rows = math.ceil(len(names) / COLUMNS)
-    figure = Figure(figsize=(3.4 * COLUMNS, 2.8 * rows), layout="tight")
-    for index, name in enumerate(names, start=1):
-        axes = figure.add_subplot(rows, COLUMNS, index, xlabel="update")
+    figure, axes_of = panels(names, "update")
+    for name, axes in axes_of.items():
         axes.plot(*zip(*((line["step"], line[name]) for line in lines if name in line), strict=True), marker=".")
-        axes.set_title(name, parse_math=False)
+    save_figure(path, figure)
+
+
+def panels(titles: Sequence[str], xlabel: str) -> tuple[Figure, dict[str, Axes]]:
+    rows, axes_of = max(math.ceil(len(titles) / COLUMNS), 1), {}
+    figure = Figure(figsize=(3.4 * COLUMNS, 2.8 * rows + 0.4), layout="constrained")
+    for index, title in enumerate(titles, start=1):
+        axes = axes_of[title] = figure.add_subplot(rows, COLUMNS, index, xlabel=xlabel)
+        axes.set_title(title, size=10, parse_math=False)
         axes.grid(alpha=0.3)
-    _save(path, figure)
+    return figure, axes_of
 
 
 def save_clusters(
@@ -51,10 +58,10 @@ def save_clusters(
     for axis in (plane.xaxis, plane.yaxis):
         axis.set(major_locator=LogLocator(base=2), major_formatter="{x:g}", minor_locator=NullLocator())
     plane.legend(loc="upper left")
-    _save(path, figure)
+    save_figure(path, figure)
 
 
-def _save(path: epath.Path, figure: Figure) -> None:
+def save_figure(path: epath.Path, figure: Figure) -> None:
     picture = io.BytesIO()
     figure.savefig(picture, format="png")
     path.write_bytes(picture.getvalue())

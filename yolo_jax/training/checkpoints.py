@@ -55,4 +55,6 @@ class Checkpoints:
 def _layout(state: TrainState) -> dict[str, list[Any]]:
     """The names and shapes of the arrays that each vector holds, in order."""
     groups = (*state.params.layout, *state.statistics.layout, *state.memory.layout)
-    return {group: [["/".join(path), list(shape)] for path, shape in members] for group, members in groups}
+    layout = {group: [["/".join(path), list(shape)] for path, shape in members] for group, members in groups}
+    own = [[jax.tree_util.keystr(path), list(x.shape)] for path, x in jax.tree.leaves_with_path(state.loss_state)]
+    return layout | {"loss_state": own}

@@ -29,7 +29,7 @@ class ClassificationObjective(ImageObjective):
     ) -> tuple[Float[Array, "size size 3"], Float[Array, "classes"]]:
         return augment_classified(key, shared, sample, progress, self.augmentation, size, self.num_classes)
 
-    def loss(self, outputs: Logits, targets: PerClass, progress: Float[Array, ""]) -> dict[str, Term]:
+    def loss(self, outputs: Logits, targets: PerClass, progress: Float[Array, ""], state: Any) -> dict[str, Term]:
         losses = cross_entropy(outputs, targets, self.label_smoothing, softmax=True)
         return {"class": Term(losses.sum(), jnp.array(len(losses), float))}
 

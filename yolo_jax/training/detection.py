@@ -1,20 +1,26 @@
 """Detection, as a task."""
 
 import dataclasses
-import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+from etils import epath
 from jaxtyping import Array, Float, Key
 
 from yolo_jax.augment import Canvases, Sample, augment, objects_seen
 from yolo_jax.config import EVALUATION, Inference
 from yolo_jax.evaluation import evaluate
 from yolo_jax.inference import Detector
-from yolo_jax.losses import DetectionLoss, Term
+from yolo_jax.layers.progress import Progress
+from yolo_jax.losses import DetectionLoss, Matches, Means, Statistic, Term, initial_state, next_state
+from yolo_jax.losses.composed import ComposedLoss
+from yolo_jax.losses.diagnosis import match_statistics, unmatched
+from yolo_jax.losses.parts import call_part
 from yolo_jax.models import Level
 from yolo_jax.ops import Truths
+from yolo_jax.report.assignment import save_assignment
 from yolo_jax.report.pictures import draw_truths
 from yolo_jax.training.image_objective import ImageObjective
 from yolo_jax.training.image_task import ImageTask
@@ -32,9 +38,28 @@ class DetectionObjective(ImageObjective):
     ) -> tuple[Float[Array, "size size 3"], Truths]:
         return augment(key, shared, sample, progress, self.augmentation, size)
 
-    def loss(self, outputs: Sequence[Level], targets: Truths, progress: Float[Array, ""]) -> Mapping[str, Term]:
-        wanted = {"progress": progress} if "progress" in inspect.signature(self.detection_loss).parameters else {}
-        return self.detection_loss(outputs, targets, **wanted)
+    def loss(
+        self, outputs: Sequence[Level], targets: Truths, progress: Float[Array, ""], state: Any
+    ) -> Mapping[str, Term | Statistic]:
+        return call_part(self.detection_loss, outputs, targets, progress=progress, state=state)
+
+    def diagnose(
+        self, outputs: Sequence[Level], targets: Truths, progress: Float[Array, ""], state: Any, axis_name: str | None
+    ) -> dict[str, Statistic]:
+        statistics = super().diagnose(outputs, targets, progress, state, axis_name)
+        matches = self.diagnosing and self.matches(outputs, targets, progress, state)
+        return statistics | match_statistics(outputs, targets, matches) if matches else statistics
+
+    def matches(self, levels: Sequence[Level], truths: Truths, progress: Progress, state: Any) -> Sequence[Matches]:
+        """None are known of a loss that is not made of parts. XLA merges this with the loss's own assignment."""
+        loss = self.detection_loss
+        return loss.calls(progress, state).assign(levels, truths) if isinstance(loss, ComposedLoss) else ()
+
+    def first_loss_state(self) -> Any:
+        return initial_state(self.detection_loss)
+
+    def next_loss_state(self, state: Any, means: Means) -> Any:
+        return next_state(self.detection_loss, state, means)
 
     def _seen(self, outputs: Sequence[Level], targets: Truths) -> Float[Array, ""]:
         return objects_seen(outputs)
@@ -45,6 +70,25 @@ class DetectionTask(ImageTask):
         settings = EVALUATION if self.config.model.nms == "auto" else dataclasses.replace(EVALUATION, nms=None)
         metrics = evaluate(self._predictor(variables, settings), self.validation, metric=self.config.metric)
         return {"ap": metrics["ap"], "ap50": metrics["ap50"], "fitness": 0.9 * metrics["ap"] + 0.1 * metrics["ap50"]}
+
+    def draw_assignment(self, variables: dict[str, Any], loss_state: Any, path: epath.Path) -> None:
+        """For the first training sample that has objects, by the model and the loss as they end."""
+        objective = self.objective
+        assert isinstance(objective, DetectionObjective)
+        if not isinstance(objective.detection_loss, ComposedLoss):
+            return
+        images, truths = self.first_samples
+        index = int(truths.valid.any(axis=1).argmax())
+        images, truths = jax.tree.map(lambda x: x[index : index + 1], (images, truths))
+
+        @jax.jit
+        def assign(variables: dict[str, Any]) -> Any:
+            levels = objective.model.apply(variables, images, train=False)
+            matches = objective.matches(levels, truths, 1.0, loss_state)  # type: ignore[arg-type]
+            predicted = [found.gather(level)[1] for level, found in zip(levels, matches, strict=True)]  # type: ignore[arg-type]
+            return levels, matches, predicted, unmatched(truths, matches)
+
+        save_assignment(path, *jax.tree.map(lambda x: x[0], (images, truths, *jax.device_get(assign(variables)))))
 
     def _draw_sample(self, image: Any, targets: Truths) -> Any:
         return draw_truths(image, targets, self.spec.classes)

@@ -15,6 +15,8 @@ from yolo_jax.training.task import Objective
 
 AXIS = "devices"
 
+Step = Callable[[TrainState, Batch, jax.Array], tuple[TrainState, Measurements]]
+
 
 def choose_devices(batch_size: int, devices: Sequence[Any]) -> Sequence[Any]:
     """All accelerators, or as many CPU devices as divide the batch."""
@@ -27,9 +29,7 @@ def choose_devices(batch_size: int, devices: Sequence[Any]) -> Sequence[Any]:
     return devices
 
 
-def parallel_step(
-    objective: Objective, optimiser: Optimiser, devices: Sequence[Any]
-) -> Callable[[TrainState, Batch, jax.Array], tuple[TrainState, Measurements]]:
+def parallel_step(objective: Objective, optimiser: Optimiser, devices: Sequence[Any]) -> Step:
     """The state is donated, and has no device axis. The step compiles once for each input size and label capacity."""
     step = functools.partial(train_step, objective=objective, optimiser=optimiser, axis_name=AXIS)
     return jax.pmap(step, AXIS, in_axes=(None, 0, None), out_axes=None, donate_argnums=0, devices=devices)

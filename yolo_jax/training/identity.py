@@ -78,7 +78,7 @@ def _members(value: Any) -> list[Any]:
             sorted(referred.items()),
         ]
     if isinstance(value, type):
-        return [vars(value).get("__call__")]
+        return [vars(value).get(name) for name in ("__call__", "update", "initial_state", "gain")]
     if callable(value) or dataclasses.is_dataclass(value):
         return [type(value), getattr(value, "__dict__", None)]
     return []

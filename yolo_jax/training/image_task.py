@@ -5,7 +5,7 @@ import dataclasses
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -35,15 +35,19 @@ class ImageTask(abc.ABC):
     @abc.abstractmethod
     def evaluate(self, variables: dict[str, Any]) -> dict[str, float]: ...
 
-    def draw_batch(self, path: epath.Path) -> None:
-        """The first mini-batch, as the model sees it."""
+    @cached_property
+    def first_samples(self) -> tuple[Any, Any]:
+        """The first mini-batch's inputs and targets, as the model sees them."""
         batch = next(dataclasses.replace(self.loader, local_devices=1).stream(0, 1))
         batch = jax.tree.map(operator.itemgetter(0), batch)
         samples, positions = jax.tree.map(lambda x: x[0, :MOST_PICTURES], (batch.samples, batch.positions))
         key = jax.random.fold_in(jax.random.key(self.config.seed), 0)
         prepare = jax.jit(partial(prepare_mini_batch, self.objective))
-        prepared = jax.device_get(prepare(key, batch._replace(samples=samples, positions=positions), 0.0))
-        rows = (jax.tree.map(operator.itemgetter(row), prepared) for row in range(len(positions)))
+        return jax.device_get(prepare(key, batch._replace(samples=samples, positions=positions), 0.0))
+
+    def draw_batch(self, path: epath.Path) -> None:
+        samples = self.first_samples
+        rows = (jax.tree.map(operator.itemgetter(row), samples) for row in range(len(samples[0])))
         save_sheet(path, [self._draw_sample(*row) for row in rows])
 
     def draw_predictions(self, variables: dict[str, Any], path: epath.Path) -> None:

@@ -1,6 +1,7 @@
 """`train`: start a run or resume it, and see it to its end."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -19,10 +20,13 @@ from yolo_jax.report.plots import save_curves
 from yolo_jax.report.progress import describe_scores
 from yolo_jax.training.cfg_settings import describe_unused_keys
 from yolo_jax.training.checkpoints import Checkpoint, Checkpoints
+from yolo_jax.training.detection import DetectionTask
+from yolo_jax.training.devices import Step, parallel_step
 from yolo_jax.training.identity import digest, identify_part, identify_split
 from yolo_jax.training.loop import Loop
+from yolo_jax.training.losses import KEYWORDS
 from yolo_jax.training.origin import choose_config
-from yolo_jax.training.run_folder import RunFolder
+from yolo_jax.training.run_folder import PREDICTIONS, RunFolder, fingerprint
 from yolo_jax.training.scaling import describe_scaling
 from yolo_jax.training.setup import Setup, set_up
 from yolo_jax.training.step import first_state
@@ -48,20 +52,40 @@ def train(
     """Start the run that a Config, its settings or a recipe describes, or resume it. Each keyword replaces one part."""
     if not isinstance(config, Config):
         config = choose_config(None, config) if isinstance(config, Mapping) else choose_config(config, {})
-    config = validate(Config, config, "config")
-    if config.data is None:
-        raise UserError("The config names no data. Set `data` to a dataset.")
-    if loss and (box_loss or assigner):
-        raise UserError(
-            "`loss` replaces the whole loss, so `box_loss` and `assigner` would not be used. Pass them to it."
-        )
-    if config.task == "classification" and (loss or box_loss or assigner):
-        raise UserError("`loss`, `box_loss` and `assigner` are for detection. Leave them out, or change the task.")
-    parts: dict[str, Any] = {"loss": loss, "box_loss": box_loss, "assigner": assigner, "model": model}
-    setup = set_up(config, **parts)
-    folder = RunFolder(setup.task.config, _identify(setup, parts))
-    _announce(setup, folder)
-    return _run(setup, folder)
+    run = Run(config, loss=loss, box_loss=box_loss, assigner=assigner, model=model)
+    return run.start(run.config.out or f"runs/{epath.Path(str(run.config.data)).stem or 'run'}-{run.fingerprint()}")
+
+
+class Run:
+    """One that is checked and ready, and has written nothing yet. `parts` are the keywords of `train`."""
+
+    def __init__(self, config: Config, **parts: Any) -> None:
+        config = validate(Config, config, "config")
+        if config.data is None:
+            raise UserError("The config names no data. Set `data` to a dataset.")
+        if config.task == "classification" and any(parts.get(keyword) for keyword in KEYWORDS.values()):
+            raise UserError("`loss`, `box_loss` and `assigner` are for detection. Leave them out, or change the task.")
+        self._setup = setup = set_up(config, **parts)
+        self.config, self.inputs, sampler = setup.task.config, _identify(setup, parts), setup.task.loader.sampler
+        self.epoch_images = sampler.steps_per_epoch * sampler.update_size
+
+    def fingerprint(self, label: str | None = None, *, with_seed: bool = True) -> str:
+        config = self.config if with_seed else dataclasses.replace(self.config, seed=0)
+        return fingerprint(config, self.inputs | ({"label": label} if label else {}))
+
+    def make_step(self) -> Step:
+        """It compiles at its first call."""
+        return parallel_step(self._setup.task.objective, self._setup.optimiser, self._setup.devices)
+
+    def is_finished(self, path: epath.Path) -> bool:
+        return (path / PREDICTIONS).exists()
+
+    def start(self, path: epath.PathLike, step: Step | None = None) -> Result:
+        """Or resume. `step` is one that an equal run has compiled."""
+        folder = RunFolder(path, self.config, self.inputs)
+        folder.keep_copies(self._setup.sources)
+        _announce(self._setup, folder)
+        return _run(self._setup, folder, step or self.make_step())
 
 
 def _announce(setup: Setup, folder: RunFolder) -> None:
@@ -81,11 +105,13 @@ def _announce(setup: Setup, folder: RunFolder) -> None:
         logger.info("%s", unused)
 
 
-def _run(setup: Setup, folder: RunFolder) -> Result:
+def _run(setup: Setup, folder: RunFolder, step: Step) -> Result:
     task, optimiser, devices = setup.task, setup.optimiser, setup.devices
     config, spec, network = task.config, task.spec, task.objective.model
     with contextlib.closing(Checkpoints(folder.checkpoints)) as checkpoints:
-        template = jax.eval_shape(lambda: first_state(initialise(network, jax.random.key(0)), optimiser))
+        template = jax.eval_shape(
+            lambda: first_state(initialise(network, jax.random.key(0)), optimiser, task.objective)
+        )
         start = checkpoints.latest(template)
         folder.rewind_log(int(start.state.step) if start else 0)
         if start:
@@ -98,9 +124,11 @@ def _run(setup: Setup, folder: RunFolder) -> Result:
         def save_best(variables: dict[str, Any]) -> None:
             save_model(folder.best_model, Weights(spec, variables))
 
-        best = Loop(task, config, optimiser, devices, folder, checkpoints, save_best).run(start)
+        last, best = Loop(task, config, optimiser, devices, step, folder, checkpoints, save_best).run(start)
 
     save_curves(folder.curves, folder.lines)
+    if config.diagnose and isinstance(task, DetectionTask):
+        task.draw_assignment(last.averaged_variables(), last.loss_state, folder.assignment_picture)
     task.draw_predictions(read_weights(folder.best_model).variables, folder.predictions_picture)
     logger.info("Best: %s, at epoch %d: %s", ", ".join(describe_scores(best)), best["epoch"], folder.best_model)
     return Result(folder.path, best)
@@ -113,5 +141,6 @@ def _identify(setup: Setup, parts: dict[str, Any]) -> dict[str, str | None]:
         "validation data": identify_split(task.validation),
         "weights": digest(jax.tree.leaves(weights.variables)) if weights else None,
         "cfg": spec.cfg and digest([repr(read_graph(spec.cfg))]),
-        **{f"{role}=": part and identify_part(part) for role, part in parts.items()},
+        **{f"{role}=": parts.get(role) and identify_part(parts[role]) for role in (*KEYWORDS.values(), "model")},
+        **{f"the file of loss.{role}": f"{each.name} ({digest([each.text])})" for role, each in setup.sources.items()},
     }

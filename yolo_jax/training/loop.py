@@ -11,11 +11,11 @@ import jax
 import numpy as np
 
 from yolo_jax.config import Config
-from yolo_jax.errors import UserError
+from yolo_jax.errors import Diverged
 from yolo_jax.report.plots import save_curves
 from yolo_jax.report.progress import Progress, describe_epoch
 from yolo_jax.training.checkpoints import Checkpoint, Checkpoints
-from yolo_jax.training.devices import parallel_step, replicate
+from yolo_jax.training.devices import Step, replicate
 from yolo_jax.training.optimiser import Optimiser
 from yolo_jax.training.run_folder import RunFolder
 from yolo_jax.training.step import Measurements, TrainState, Variables
@@ -34,6 +34,7 @@ class Loop:
     config: Config
     optimiser: Optimiser
     devices: Sequence[Any]
+    step: Step
     folder: RunFolder
     checkpoints: Checkpoints
     save_best: Callable[[Variables], None]
@@ -41,11 +42,10 @@ class Loop:
     def __post_init__(self) -> None:
         self._steps_per_epoch = self.optimiser.steps // self.config.epochs
         self._update_size = self.config.batch_size * self.config.accumulate
-        self._step = parallel_step(self.task.objective, self.optimiser, self.devices)
         self._skipped_in_a_row = 0
 
-    def run(self, start: Checkpoint) -> dict[str, Any]:
-        """Train from a checkpoint, which lies at the end of an epoch, to the end. Gives the best validation."""
+    def run(self, start: Checkpoint) -> Checkpoint:
+        """Train from a checkpoint, which lies at the end of an epoch, to the end."""
         done, best = int(start.state.step), start.best
         self._state, self._key = replicate((start.state, jax.random.key(self.config.seed)), self.devices)
         self._batches = self.task.batches(done, self.optimiser.steps)
@@ -65,7 +65,7 @@ class Loop:
                 if time.monotonic() > drawn + REDRAW_SECONDS:
                     save_curves(self.folder.curves, self.folder.lines)
                     drawn = time.monotonic()
-        return best
+        return Checkpoint(jax.device_get(self._state), best)
 
     def _train_epoch(self, epoch: int, progress: Progress) -> dict[str, Any]:
         """Logs all of the epoch's lines but the last, which it gives."""
@@ -86,7 +86,7 @@ class Loop:
         """Each update is read back only after the next is on its way, so the devices don't wait for the host."""
         pending = []
         for _ in range(count):
-            self._state, measurements = self._step(self._state, next(self._batches), self._key)
+            self._state, measurements = self.step(self._state, next(self._batches), self._key)
             pending.append(measurements)
             if len(pending) > 1:
                 yield jax.device_get(pending.pop(0))
@@ -97,7 +97,7 @@ class Loop:
         if self._skipped_in_a_row >= min(MOST_SKIPPED, self.optimiser.steps):
             values = {f"the {name} term": value for name, value in measurements.terms.items()}
             wrong = [name for name, value in values.items() if not np.isfinite(value)]
-            raise UserError(
+            raise Diverged(
                 f"Training stopped at step {step}: {' and '.join(wrong) or 'the gradient'} was not finite, and "
                 f"{self._skipped_in_a_row} updates in a row were skipped. Lower --optimiser.rate, or mend the loss."
             )
@@ -110,4 +110,7 @@ def _summarise(measured: Sequence[Measurements]) -> dict[str, Any]:
     if applied:
         summary["loss"] = {name: float(np.mean([each.terms[name] for each in applied])) for name in applied[0].terms}
         summary["gradient_norm"] = float(np.mean([each.gradient_norm for each in applied]))
+        sums = {name: np.array([each.reported[name] for each in applied]).sum(axis=0) for name in applied[0].reported}
+        means = {name: float(total / count) for name, (total, count) in sums.items() if count and np.isfinite(total)}
+        summary |= {"reported": means} if means else {}
     return summary

@@ -1,15 +1,13 @@
-"""The detection loss that a recipe describes."""
+"""The detection loss that a recipe describes, with the user's own parts in it."""
 
+from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from yolo_jax.config import Loss
+from yolo_jax.config import LOSS_PARTS, Loss, is_plugin
 from yolo_jax.errors import UserError
 from yolo_jax.losses import (
-    BOX_LOSSES,
     LIGHTNET,
-    Assigner,
-    BoxLoss,
     DetectionLoss,
     Yolov2Loss,
     Yolov4Loss,
@@ -18,21 +16,55 @@ from yolo_jax.losses import (
     assign_by_anchor_iou,
     assign_by_side_ratio,
 )
+from yolo_jax.training.plugin_files import Source, load_parts
+
+KEYWORDS = {"kind": "loss", "box": "box_loss", "assigner": "assigner"}  # of `train`, by the setting that each replaces
 
 
-def build_loss(
-    settings: Loss, run_images: int, box_loss: BoxLoss | None = None, assigner: Assigner | None = None
-) -> DetectionLoss:
-    """`settings` have been through `resolve_auto`. `run_images` is the number of samples in the whole run."""
-    if settings.box_update == "darknet" and (settings.kind != "yolov4" or settings.box != "ciou" or box_loss):
+class BuiltLoss(NamedTuple):
+    loss: DetectionLoss
+    users: dict[str, Any]  # the parts that are the user's, by their settings' names within `loss`
+    sources: dict[str, Source]  # of those that came from files
+
+
+def build_loss(settings: Loss, run_images: int, passed: Mapping[str, Any] | None = None) -> BuiltLoss:
+    """`settings` have been through `resolve_auto`. `run_images` is the number of samples in the whole run.
+
+    `passed` holds the keywords of `train`.
+    """
+    given = {role: part for role, keyword in KEYWORDS.items() if (part := (passed or {}).get(keyword))}
+    names = {role: name for role in LOSS_PARTS if (name := getattr(settings, role)) != "auto"}
+    for role in given.keys() & {role for role, name in names.items() if is_plugin(name)}:
+        raise UserError(f"`{KEYWORDS[role]}` and loss.{role} {names[role]} both give that part. Leave one out.")
+    if is_plugin(settings.kind) or "kind" in given:
+        idle = [f"`{KEYWORDS[role]}`" for role in given if role != "kind"]
+        idle += [f"loss.{role} {name}" for role, name in names.items() if role != "kind"]
+        if idle:
+            raise UserError(
+                f"Your loss replaces the whole loss, so {' and '.join(idle)} would not be used. Leave it out."
+            )
+    if not is_plugin(settings.kind):
+        names.pop("kind", None)
+
+    parts, sources = load_parts({role: name for role, name in names.items() if role not in given}, settings.settings)
+    parts |= given
+    users = {role: part for role, part in parts.items() if role in sources or role in given}
+    return BuiltLoss(parts.get("kind") or _composed(settings, run_images, parts, "box" in users), users, sources)
+
+
+def _composed(settings: Loss, run_images: int, parts: Mapping[str, Any], users_box_loss: bool) -> DetectionLoss:
+    if settings.box_update == "darknet" and (settings.kind != "yolov4" or settings.box != "ciou" or users_box_loss):
         raise UserError("Darknet's box update is for YOLOv4's loss with CIoU. Use --loss.box-update gradient.")
+    assigner = parts.get("assigner")
     shared: dict[str, Any] = {
-        "box_loss": box_loss or BOX_LOSSES[settings.box],
+        "box_loss": parts["box"],
+        "class_loss": parts.get("classes"),
         "box_gain": None if settings.box_gain == "auto" else settings.box_gain,
         "objectness_gain": settings.objectness_gain,
         "class_gain": settings.class_gain,
         "label_smoothing": settings.label_smoothing,
     }
+    shared |= {"objectness_loss": parts["objectness"]} if "objectness" in parts else {}
     if settings.kind == "yolov5":
         return Yolov5Loss(assigner=assigner or partial(assign_by_side_ratio, limit=settings.anchor_ratio), **shared)
     ignore_iou, shared["size_limit"] = float(settings.ignore_iou), settings.size_limit

@@ -10,7 +10,7 @@ from yolo_jax.config import Config, Model
 from yolo_jax.errors import UserError
 from yolo_jax.models import ModelSpec
 from yolo_jax.models.darknet.graph import DARKNET_ACTIVATIONS
-from yolo_jax.recipes import flatten, load_config, read_recipe
+from yolo_jax.recipes import flatten, load_config, override, read_recipe
 from yolo_jax.training.cfg_settings import settings_from_cfg
 from yolo_jax.weights import Weights
 from yolo_jax.weights.darknet_files import read_cfg
@@ -43,7 +43,7 @@ def choose_config(recipe: epath.PathLike | None, overrides: Mapping[str, Any]) -
     stated = read_recipe(recipe) if recipe else {}
     if recipe and stated.get("model.family", "cfg") != "cfg":
         return load_config(recipe, overrides)
-    settings = stated | flatten(overrides)
+    settings = override(recipe, overrides) if recipe else flatten(overrides)
     given = load_config("yolov5n", settings)
     given = _for_family(given.model.family, given.task, settings)
     if (spec := read_origin(given).described) is None:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from yolo_jax.config import Augment, Config, Loss
+from yolo_jax.config import Augment, Config, Loss, is_plugin
 
 MIN_WARMUP_STEPS = 100
 WARMUP_SHARE = 0.1  # of the run, at most
@@ -28,12 +28,12 @@ def resolve_auto(
     steps_per_epoch: int,
     num_classes: int = 80,
     new_share: float | None = None,
-    own_loss: str = "yolov5",
+    own_loss: str | None = "yolov5",
 ) -> Config:
     """Fill in the `auto` settings that depend on the run. Values that are given stay as they are.
 
     `new_share` is the share of the classes that the loaded weights don't know, or None if the body has convs to learn
-    from scratch. `own_loss` is the model's.
+    from scratch. `own_loss` is the model's, or None if the user's takes its place.
     """
     optimiser, nominal = config.optimiser, _fill(config.optimiser.nominal, **NOMINAL[config.optimiser.kind])
     steps, ratio = config.epochs * steps_per_epoch, config.batch_size * config.accumulate / nominal.batch
@@ -57,7 +57,9 @@ def resolve_auto(
         norm = _fill(norm, window=min(max(math.ceil(CBN_IMAGES / config.batch_size), 2), LONGEST_WINDOW))
     augment = config.augment.for_task(config.task)
     augment = augment if augment.mixup else dataclasses.replace(augment, mixup_alpha="auto")
-    loss = _resolve_loss(_fill(config.loss, kind=own_loss), num_classes, steps * config.batch_size * config.accumulate)
+    loss = config.loss
+    if own_loss and not is_plugin(loss.kind):
+        loss = _resolve_loss(_fill(loss, kind=own_loss), num_classes, steps * config.batch_size * config.accumulate)
     return dataclasses.replace(config, optimiser=optimiser, norm=norm, loss=loss, augment=augment)
 
 
@@ -97,7 +99,8 @@ def describe_scaling(config: Config, steps: int) -> str:
         f"{config.batch_size * config.accumulate}: rate {optimiser.rate:.3g} "
         f"(× {optimiser.body_rate:g} for the body), decay {optimiser.decay:.3g}, "
         f"clip {optimiser.clip:.3g}, warm-up {optimiser.warmup_steps} updates, EMA {optimiser.ema_decay:.5g}, "
-        f"norm momentum {config.norm.momentum:.3g}, class gain {config.loss.class_gain:.3g}."
+        f"norm momentum {config.norm.momentum:.3g}"
+        + ("." if config.loss.class_gain == "auto" else f", class gain {config.loss.class_gain:.3g}.")
     )
 
 

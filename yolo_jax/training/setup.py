@@ -1,10 +1,12 @@
-"""From a config to the parts of a run. Nothing is written, and nothing is compiled."""
+"""From a config to the parts of a run. Nothing is written, and the step is not compiled."""
 
 import dataclasses
 import logging
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import numpy as np
 from etils import epath
@@ -16,6 +18,7 @@ from yolo_jax.data.loader import Loader, label_counts
 from yolo_jax.data.sampling import Sampler
 from yolo_jax.data.sources import open_classified, open_dataset
 from yolo_jax.data.sources.yolo import read_names
+from yolo_jax.errors import UserError
 from yolo_jax.evaluation.coco import warn_of_dense_images
 from yolo_jax.evaluation.evaluate import check_scorable
 from yolo_jax.losses import Assigner, BoxLoss, DetectionLoss
@@ -26,9 +29,11 @@ from yolo_jax.training.detection import DetectionObjective, DetectionTask
 from yolo_jax.training.devices import AXIS, choose_devices
 from yolo_jax.training.identity import name_of
 from yolo_jax.training.image_task import ImageTask
-from yolo_jax.training.losses import build_loss
+from yolo_jax.training.loss_check import check_part
+from yolo_jax.training.losses import BuiltLoss, build_loss
 from yolo_jax.training.optimiser import Optimiser
 from yolo_jax.training.origin import Origin, model_spec, read_origin
+from yolo_jax.training.plugin_files import Source
 from yolo_jax.training.scaling import resolve_auto, training_sizes, with_early_end
 from yolo_jax.training.start import check_weights, first_variables, fitting_part
 from yolo_jax.training.step import TrainState, first_state
@@ -37,6 +42,7 @@ from yolo_jax.weights import Weights
 
 logger = logging.getLogger(__name__)
 
+CHECKED_SIDE = 64  # of the image that a user's loss is tried on
 CROP_ROOM = 1.5  # a classifier's canvas is this much larger than its input, so that a crop stays sharp
 
 
@@ -46,10 +52,11 @@ class Setup(NamedTuple):
     devices: Sequence[Any]
     origin: Origin
     weights: Weights | None  # to start from
+    sources: dict[str, Source]  # the files of the user's parts of the loss
 
     def first_state(self) -> TrainState:
         variables = first_variables(self.task.objective.model, self.task.spec, self.weights, self.task.config.seed)
-        return first_state(variables, self.optimiser)
+        return first_state(variables, self.optimiser, self.task.objective)
 
 
 def set_up(
@@ -73,7 +80,9 @@ def set_up(
         may_refit, trained = config.model.anchors == "auto", new_share is not None
         spec = spec.with_anchors(checked_anchors(spec, training, may_refit=may_refit, trained=trained))
     config = dataclasses.replace(config, model=spec.architecture, resize=spec.resize)
-    config = resolve_auto(config, sampler.steps_per_epoch, len(spec.classes), new_share, spec.traits.loss)
+    config = resolve_auto(
+        config, sampler.steps_per_epoch, len(spec.classes), new_share, None if loss else spec.traits.loss
+    )
     network = build_model(spec, model, precision=config.precision, norm=config.norm, axis_name=AXIS)
     if weights:
         check_weights(network, spec, weights, str(config.weights))
@@ -83,16 +92,30 @@ def set_up(
         training_sizes(config, spec.traits.stride),
     )
     loader = Loader(training, sampler, max(sizes), config.accumulate, len(devices), resize=spec.resize, sizes=sizes)
-    augment = with_early_end(config, optimiser.steps)
-    task: ImageTask
-    if config.task == "detection":
-        chosen = loss or build_loss(config.loss, optimiser.steps * sampler.update_size, box_loss, assigner)
-        task = DetectionTask(DetectionObjective(network, augment, chosen), loader, validation, spec, config, model)
-    else:
-        objective = ClassificationObjective(network, augment, len(spec.classes), config.loss.label_smoothing)
+    augment, smoothing = with_early_end(config, optimiser.steps), config.loss.label_smoothing
+    if config.task == "classification":
+        objective = ClassificationObjective(network, augment, len(spec.classes), smoothing, diagnosing=config.diagnose)
         loader = dataclasses.replace(loader, side=round(CROP_ROOM * loader.side))
-        task = ClassificationTask(objective, loader, validation, spec, config, model)
-    return Setup(task, optimiser, devices, origin, weights)
+        classification = ClassificationTask(objective, loader, validation, spec, config, model)
+        return Setup(classification, optimiser, devices, origin, weights, {})
+    passed = {"loss": loss, "box_loss": box_loss, "assigner": assigner}
+    built = build_loss(config.loss, optimiser.steps * sampler.update_size, passed)
+    _check_loss(built, config, network, spec)
+    detection = DetectionObjective(network, augment, built.loss, diagnosing=config.diagnose)
+    task = DetectionTask(detection, loader, validation, spec, config, model)
+    return Setup(task, optimiser, devices, origin, weights, built.sources)
+
+
+def _check_loss(built: BuiltLoss, config: Config, network: nn.Module, spec: ModelSpec) -> None:
+    if not built.users and config.loss.classes == "auto":
+        return
+    side = math.lcm(CHECKED_SIDE, spec.traits.stride)
+    image = np.zeros((1, side, side, 3), np.float32)
+    levels, _ = jax.eval_shape(lambda: network.init_with_output(jax.random.key(0), image, train=False))
+    if config.loss.classes != "auto" and levels[0].softmax:
+        raise UserError("loss.classes scores each class alone, and this head has a softmax. Use --model.head yolov4.")
+    for role, part in built.users.items():
+        check_part(role, part, levels)
 
 
 def _open_splits(config: Config) -> tuple[Split, Split]:

@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Float, Int, Key
 from yolo_jax.data.loader import Batch
 from yolo_jax.layers import at_progress
 from yolo_jax.layers.cross_batch import MEMORIES, POOLED
-from yolo_jax.losses import reduce_terms
+from yolo_jax.losses import Statistic, means_of, reduce_terms
+from yolo_jax.losses.terms import statistics_among
 from yolo_jax.training.optimiser import Optimiser
 from yolo_jax.training.packing import Packed
 from yolo_jax.training.task import Objective
@@ -29,6 +30,7 @@ class TrainState(NamedTuple):
     params: Packed
     statistics: Packed  # the norms' running statistics
     memory: Packed  # what cross-batch norms keep of earlier mini-batches
+    loss_state: Any
     optimiser: optax.OptState
     average: tuple[Packed, Packed]  # the moving average of params and statistics
 
@@ -39,17 +41,17 @@ class TrainState(NamedTuple):
 
 class Measurements(NamedTuple):
     terms: dict[str, Float[Array, ""]]
+    reported: dict[str, Statistic]  # over the whole update
     gradient_norm: Float[Array, ""]  # before clipping
     rate: Float[Array, ""]
     applied: Bool[Array, ""]  # False if something was not finite
 
 
-def first_state(variables: Variables, optimiser: Optimiser) -> TrainState:
+def first_state(variables: Variables, optimiser: Optimiser, objective: Objective) -> TrainState:
     params = Packed.of({"params": variables["params"]})
     statistics, memory = _packed_apart({name: tree for name, tree in variables.items() if name != "params"})
-    return TrainState(
-        jnp.zeros((), jnp.int32), params, statistics, memory, optimiser.init(params), (params, statistics)
-    )
+    step, loss_state = jnp.zeros((), jnp.int32), objective.first_loss_state()
+    return TrainState(step, params, statistics, memory, loss_state, optimiser.init(params), (params, statistics))
 
 
 def train_step(
@@ -63,15 +65,17 @@ def train_step(
 ) -> tuple[TrainState, Measurements]:
     """`batch` is one device's share, and `key` is the run's. An update that is not finite changes only the step."""
     key, progress = jax.random.fold_in(key, state.step), state.step / optimiser.steps
-    gradients, (statistics, memory), terms = accumulate_gradients(objective, state, batch, key, progress, axis_name)
+    gradients, norms, (terms, reported) = accumulate_gradients(objective, state, batch, key, progress, axis_name)
+    (statistics, memory), loss_state = norms, objective.next_loss_state(state.loss_state, means_of(reported))
     params, optimiser_state = optimiser.update(state.step, gradients, state.optimiser, state.params)
     average = optimiser.average(state.step, state.average, (params, statistics))
 
     gradient_norm = optax.tree.norm(gradients)
-    applied = jnp.isfinite(gradient_norm + optax.tree.sum((terms, params, statistics, memory)))
-    updated = TrainState(state.step, params, statistics, memory, optimiser_state, average)
+    applied = jnp.isfinite(gradient_norm + optax.tree.sum((terms, params, statistics, memory, loss_state)))
+    updated = TrainState(state.step, params, statistics, memory, loss_state, optimiser_state, average)
     kept = optax.tree.where(applied, updated, state)
-    return kept._replace(step=state.step + 1), Measurements(terms, gradient_norm, optimiser.rate(state.step), applied)
+    measurements = Measurements(terms, reported, gradient_norm, optimiser.rate(state.step), applied)
+    return kept._replace(step=state.step + 1), measurements
 
 
 def accumulate_gradients(
@@ -81,16 +85,18 @@ def accumulate_gradients(
     key: Key[Array, ""],
     progress: Float[Array, ""],
     axis_name: str | None,
-) -> tuple[Packed, NormState, dict[str, Float[Array, ""]]]:
-    """The mean gradient over all mini-batches and devices, the norms' new state, and the mean of each term."""
+) -> tuple[Packed, NormState, tuple[dict[str, Float[Array, ""]], dict[str, Statistic]]]:
+    """Over all mini-batches and devices: the mean gradient, the norms' new state, each term's mean, and the reports."""
 
     def loss(params: Packed, norms: Variables, inputs: Array, targets: Any, noise: Array) -> tuple[Array, Any]:
         variables = params.unpack() | norms | at_progress(progress)
         outputs, updated = objective.model.apply(
             variables, inputs, train=True, mutable=list(norms), rngs={"dropout": noise}
         )
-        terms = reduce_terms(objective.loss(outputs, targets, progress), axis_name)
-        return optax.tree.sum(terms), (_packed_apart(updated), terms)
+        given = objective.loss(outputs, targets, progress, state.loss_state)
+        diagnosis = objective.diagnose(jax.lax.stop_gradient(outputs), targets, progress, state.loss_state, axis_name)
+        terms = reduce_terms(given, axis_name)
+        return optax.tree.sum(terms), (_packed_apart(updated), (terms, statistics_among({**diagnosis, **given})))
 
     def add_mini_batch(carry: tuple[Packed, NormState], dealt: tuple[Any, Array, Array]) -> tuple[Any, Any]:
         (total, (statistics, memory)), (samples, positions, noise) = carry, dealt
@@ -106,12 +112,16 @@ def accumulate_gradients(
     # CmBN's pooled statistics last for one update.
     start = optax.tree.zeros_like(state.params), (state.statistics, state.memory.with_zeros_in(POOLED))
     noises = jax.random.split(jax.random.fold_in(key, NOISE_STREAM), len(batch.positions))
-    (total, (statistics, memory)), terms = jax.lax.scan(add_mini_batch, start, (batch.samples, batch.positions, noises))
+    (total, (statistics, memory)), results = jax.lax.scan(
+        add_mini_batch, start, (batch.samples, batch.positions, noises)
+    )
+    terms, reported = jax.tree.map(jnp.mean, results[0]), jax.tree.map(jnp.sum, results[1])
     gradients = optax.tree.scale(1 / len(batch.positions), total)
     if axis_name is not None:
         # A user's own norm may not pool over devices, and a checkpoint holds only one copy.
         gradients, statistics = jax.lax.pmean((gradients, statistics), axis_name)
-    return gradients, (statistics, memory), jax.tree.map(jnp.mean, terms)
+        reported = jax.lax.psum(reported, axis_name)
+    return gradients, (statistics, memory), (terms, reported)
 
 
 def prepare_mini_batch(

@@ -2,7 +2,7 @@
 
 from operator import attrgetter
 
-from yolo_jax.config import Config
+from yolo_jax.config import LOSS_PARTS, Config, is_plugin
 from yolo_jax.errors import UserError
 from yolo_jax.models import ModelSpec
 from yolo_jax.recipes import as_flag
@@ -49,6 +49,10 @@ def check_switches(config: Config, *, from_cfg: bool) -> None:
         "this backbone has SPP inside it. Choose --model.backbone cspdarknet",
         "model.pyramid",
     )
+    # A resolved recipe names a built-in loss and box loss, whatever its task.
+    own = [role for role in LOSS_PARTS if role not in ("kind", "box") or is_plugin(getattr(config.loss, role))]
+    of_detectors = (f"loss.{name}" for name in (*own, "settings"))
+    refuse_if(config.task == "classification", "it is for detection. Change the task", *of_detectors)
 
 
 def check_model_switches(spec: ModelSpec) -> None:

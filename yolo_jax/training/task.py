@@ -7,7 +7,7 @@ import flax.linen as nn
 from jaxtyping import Array, Float, Key
 
 from yolo_jax.data.loader import Batch
-from yolo_jax.losses import Term
+from yolo_jax.losses import Means, Statistic, Term
 
 
 class Objective(Protocol):
@@ -26,7 +26,18 @@ class Objective(Protocol):
     ) -> Array:
         """A mini-batch's inputs, as the model itself may change them. `key` is the same on all devices."""
 
-    def loss(self, outputs: Any, targets: Any, progress: Float[Array, ""]) -> Mapping[str, Term]: ...
+    def loss(
+        self, outputs: Any, targets: Any, progress: Float[Array, ""], state: Any
+    ) -> Mapping[str, Term | Statistic]: ...
+
+    def diagnose(
+        self, outputs: Any, targets: Any, progress: Float[Array, ""], state: Any, axis_name: str | None
+    ) -> Mapping[str, Statistic]:
+        """More to log, if the run asks for it."""
+
+    def first_loss_state(self) -> Any: ...
+
+    def next_loss_state(self, state: Any, means: Means) -> Any: ...
 
 
 class Task(Protocol):

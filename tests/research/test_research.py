@@ -1,0 +1,110 @@
+import csv
+import io
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from yolo_jax.cli import main
+from yolo_jax.losses import BOX_LOSSES, l2_loss
+from yolo_jax.research import landscape, simulate
+from yolo_jax.research.intervals import interval
+from yolo_jax.research.table import Trial, summarise, to_csv, to_markdown
+from yolo_jax.training.launch import Run
+
+ROOT = Path(__file__).parents[2]
+
+
+def trials(*scores):
+    lines = [[{"epoch": 1, "ap": score, "ap50": score, "images_per_second": 10}] for score in scores]
+    return [Trial(seed, each, each[0]["ap"] is None, 100) for seed, each in enumerate(lines)]
+
+
+@pytest.mark.parametrize("seeds", [2, 3, 10])
+def test_intervals_cover_the_truth_95_times_in_100(seeds):
+    random = np.random.default_rng(seeds)
+    luck = random.normal(0, 0.02, (2000, seeds))  # what a seed does to every variant
+    base, variant = (mean + luck + random.normal(0, 0.005, luck.shape) for mean in (0.5, 0.51))
+    for values, truth in ((base, 0.5), (variant - base, 0.01)):
+        covered = [abs(mean - truth) <= margin for mean, margin in map(interval, values)]
+        assert np.mean(covered) == pytest.approx(0.95, abs=0.015)
+
+
+def test_the_table_pairs_by_seed_and_says_what_is_noise():
+    scores = {
+        "base": (0.3, 0.5, 0.7),
+        "a|<b>": (0.31, 0.511, 0.709),
+        "=noisy": (0.32, 0.49, 0.72),
+        "same": (0.3, 0.5, 0.7),
+        "wild": (0.9, None, 0.9),
+    }
+    rows = summarise({name: trials(*each) for name, each in scores.items()})
+    assert [row.verdict for row in rows] == [
+        "baseline",
+        "better",
+        "within the noise",
+        "identical",
+        "diverged in 1 of 3 runs",
+    ]
+    assert (
+        r"| a\|\<b\> | 0.5100 ± 0.4956 | 0.5100 ± 0.4956 | +0.0100 ± 0.0025 | better | 10 s (1.00×) |"
+        in to_markdown(rows)
+    )
+    records = list(csv.DictReader(io.StringIO(to_csv(rows))))
+    assert (records[2]["variant"], records[4]["ap_seed1"], records[4]["ap_seed2"]) == ("'=noisy", "", "0.9")
+    assert "one seed" in summarise({"a": trials(0.1), "b": trials(0.9)})[1].verdict
+    assert to_markdown(summarise({"a": trials(None), "b": trials(None)})).count("diverged") == 2
+
+
+def test_the_simulation_and_the_landscape():
+    """benchmarks/losses.py runs it in full."""
+    result = simulate(BOX_LOSSES["giou"], 100)
+    np.testing.assert_allclose(result.errors[[0, 20, 50, 200]], [3.88, 2.36, 1.12, 0.017], rtol=0.05, atol=0.01)
+    assert result.final_errors.mean() == pytest.approx(result.errors[-1]) and len(result.centres) == 100
+    offsets, field, *_ = landscape(l2_loss, 9)
+    x, y = np.meshgrid(offsets, offsets)
+    np.testing.assert_allclose(field, np.dstack([2 * (x**2 + y**2), 4 * x, 4 * y]), atol=1e-5)
+
+
+def test_the_guides_examples(shapes, tmp_path, monkeypatch, capsys):
+    guide = (ROOT / "docs/loss-research.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    for code, name in re.findall(r"```python\n((?:# (\S+)\n)?.*?)```", guide, re.S):
+        Path(name or "study.py").write_text(code)
+    compare, simulation = (shlex.split(line) for line in re.findall(r"```sh\nyolo-jax (.*)", guide))
+    assert len(Path("mine.py").read_text().splitlines()) <= 10
+    assert main(simulation) == 0 and len(list(Path("simulation").glob("*.png"))) == 2
+
+    small = (
+        f"--data {shapes} --config yolov2-tiny --model.width 0.03 --image-size 64 --batch-size 1 --epochs 2 --seeds 2"
+    )
+    compare += [*small.split(), "--variant", "loss.box=mse", "--variant", "optimiser.rate=1e38"]
+    assert main(compare) == 0
+    table = Path("study/table.csv").read_text()
+    base, mine, same, wild = csv.DictReader(io.StringIO(table))
+    assert mine["variant"] == "loss.box=mine.py:rooted" and wild["verdict"] == "diverged in 2 of 2 runs"
+    logs = {
+        path.parent.name[:-9]: re.sub(r'"images_per_second": [\d.]+', "", path.read_text())
+        for path in Path().rglob("*.jsonl")
+    }
+    assert logs["baseline-seed1"] == logs["loss.box-mse-seed1"] != logs["baseline-seed0"]
+    assert logs["baseline-seed1"] != logs["loss.box-mine.py-rooted-seed1"]
+    assert (same["verdict"], same["difference"], base["verdict"]) == ("identical", "0.0", "baseline")
+
+    monkeypatch.delattr(Run, "start")  # nothing is left to train
+    assert main(compare) == 0 and Path("study/table.csv").read_text() == table
+    assert "| loss.box=mse |" in capsys.readouterr().out
+
+    monkeypatch.setattr("yolo_jax.compare", lambda variants, seeds, out: variants, raising=False)
+    assert runpy.run_path("study.py")["study"](shapes)["eiou"].loss.box == "eiou"
+
+
+def test_the_own_training_loop_learns(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["own_training_loop.py", "--steps", "200"])
+    runpy.run_path(str(ROOT / "examples/own_training_loop.py"), run_name="__main__")
+    found, total = map(int, re.search(r"Found (\d+) of (\d+)", capsys.readouterr().out).groups())
+    assert found >= 0.7 * total > 0

@@ -1,0 +1,127 @@
+import json
+import textwrap
+
+import jax
+import numpy as np
+import pytest
+from samples import assert_close, three_convs
+
+import yolo_jax
+from yolo_jax.errors import UserError
+from yolo_jax.training.checkpoints import Checkpoints
+from yolo_jax.training.setup import set_up
+from yolo_jax.weights import read_weights
+
+HEADER = "import jax\nimport jax.numpy as jnp\nfrom yolo_jax.losses import *\nfrom yolo_jax.ops import *\n"
+STATEFUL = """
+@with_state({"usual": 1.0}, lambda state, means: {"usual": (state["usual"] + means["plain"]) / 2})
+def mine(predicted, target, state, progress, power=1):
+    plain = 1 - ciou(predicted, target)
+    return plain / state["usual"] ** (power * progress), {"plain": plain, "usual": 0 * plain + state["usual"]}
+"""
+
+
+@pytest.fixture
+def plugin(tmp_path):
+    def write(text, encoding="utf-8", newline="\n"):
+        (tmp_path / "mine.py").write_text(HEADER + textwrap.dedent(text).lstrip("\n"), encoding, newline=newline)
+        return f"{tmp_path}/mine.py:mine"
+
+    return write
+
+
+def config_for(shapes, settings, recipe="yolov5n", **more):
+    base = {"image_size": 64, "epochs": 3, "batch_size": 8, "accumulate": 2, "validate_every": 3}
+    return yolo_jax.load_config(recipe, base | settings, data=shapes, **more)
+
+
+def train(shapes, settings, out):
+    folder = yolo_jax.train(config_for(shapes, settings, out=out), model=three_convs).folder
+    lines = list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))
+    return read_weights(folder).variables, [line.get("reported") for line in lines]
+
+
+def test_a_built_in_loss_written_again_trains_alike(shapes, plugin, tmp_path):
+    again = plugin("def mine(predicted, target):\n    return 1 - ciou(predicted, target)\n", "utf-8-sig", "\r\n")
+    assert_close(train(shapes, {"loss.box": again}, tmp_path / "again"), train(shapes, {}, tmp_path / "own"), 0)
+    assert not (tmp_path / "__pycache__").exists()
+
+
+def test_state_is_the_same_across_a_resume_and_on_1_device(shapes, plugin, tmp_path, monkeypatch):
+    def save_one_epoch(self, checkpoint, save=Checkpoints.save):
+        if checkpoint.state.step > 2:
+            raise KeyboardInterrupt
+        save(self, checkpoint)
+
+    settings = {"loss.box": plugin(STATEFUL), "loss.settings": {"power": 2}, "diagnose": True}
+    whole = train(shapes, settings, tmp_path / "whole")
+    assert 0.5 < whole[1][-1]["box/usual"] < 0.95 and (tmp_path / "whole/assignment.png").exists()
+    assert whole[1][0].keys() >= {"gradient/box", "positives/stride 8", "match_iou", "unmatched"}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Checkpoints, "save", save_one_epoch)
+        train(shapes, settings, tmp_path / "broken")
+
+    plugin(STATEFUL.replace("/ 2", "/ 3"))
+    with pytest.raises(UserError, match=r"different run: the file of loss\.box was mine\.py"):
+        train(shapes, settings, tmp_path / "broken")
+    settings |= {"loss.box": f"{tmp_path}/broken/plugins/box/mine.py:mine", "loss.settings": {"power": "2"}}
+    assert_close(train(shapes, settings, tmp_path / "broken"), whole, 0)
+
+    monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:1])
+    assert_close(train(shapes, settings, tmp_path / "one"), whole)
+
+    (tmp_path / "mine.py").unlink()
+    assert len(list(yolo_jax.load(tmp_path / "whole", model=three_convs).predict([np.zeros((64, 64, 3), "u1")]))) == 1
+
+
+def test_a_recipe_gives_settings_and_never_runs_code(shapes, plugin, tmp_path):
+    name = plugin(STATEFUL)
+    (recipe := tmp_path / "recipe.yaml").write_text(f"loss:\n  box: {name}\n  settings:\n    power: 1e-3\n")
+    with pytest.raises(UserError, match=f"names code.*add --loss.box {name}"):
+        config_for(shapes, {}, recipe)
+    loss = set_up(config_for(shapes, {"loss.box": name}, recipe), model=three_convs).task.objective.detection_loss
+    assert loss.box_loss.keywords == {"power": 0.001}
+    with pytest.raises(UserError, match=r"takes 'powr'\. They take power"):
+        set_up(config_for(shapes, {"loss.box": name, "loss.settings.powr": 1}))
+
+
+@pytest.mark.parametrize(
+    ("role", "body", "message"),
+    [
+        (
+            "box",
+            "d = ((a - b) ** 2).sum(-1)\nroot = jnp.sqrt(d)\nreturn 2 * root",
+            r"gradient that is not finite.*identical boxes.*line 7: root = jnp\.sqrt",
+        ),
+        ("box", "x = jnp.log(iou(a, b))\nreturn -x", r"value that is not finite.*touching.*line 6: x = jnp\.log"),
+        ("box", "return 0.5 * jnp.abs(a - b)", r"of shape \(2, 3\), and gave \(2, 3, 4\).*line 5: def mine"),
+        ("box", "return jnp.round(iou(a, b))", "gradient of zero on every input"),
+        ("box", "if iou(a, b).sum() > 0:\n    return 1", r"TracerBoolConversionError.*line 6: if iou"),
+        ("box", "return (", "can't be imported. SyntaxError.*line 6"),
+        ("objectness", "return -b * jnp.log(jax.nn.sigmoid(a))", "logit -200.0, target 0.0.*line 6"),
+        ("assigner", "return assign_by_side_ratio(a, b)[:1]", "list of 3 Matches"),
+        ("assigner", "return assign_by_side_ratio(a, b._replace(valid=b.valid & False))", "matches nothing"),
+        ("assigner", "return [m._replace(weights=m.weights + 1) for m in assign_best_anchor(a, b)]", "matches padding"),
+        ("kind", "return a[0].raw.sum()", "mapping from names to Term"),
+        ("kind", "return {'x': Term(a[0].raw.sum() + b.boxes.sum(), 1.0)}", "boxes in the padding.*one object"),
+        ("kind", "return {'x': Term(a[0].raw.sum() / b.valid.sum(), 1.0)}", "not finite.*no objects.*line 6"),
+    ],
+)
+def test_the_check_shows_the_input_and_the_line(shapes, plugin, role, body, message):
+    name = plugin(f"def mine(a, b):\n{textwrap.indent(body, '    ')}\n")
+    with pytest.raises(UserError, match=f"(?s){message}"):
+        set_up(config_for(shapes, {f"loss.{role}": name}), model=three_convs)
+
+
+def test_what_is_missing_or_idle_is_named(shapes, plugin):
+    name = plugin("mine = Yolov5Loss()\ndef my_loss(a, b, power): ...\n")
+    for settings, message in [
+        ({"loss.box": "nowhere.py:mine"}, "no file nowhere.py"),
+        ({"loss.box": name[:-4] + "my_los"}, "Did you mean 'my_loss'"),
+        ({"loss.box": name[:-4] + "my_loss"}, "needs 'power'"),
+        ({"loss.box": "mine.py"}, "or FILE.py:NAME"),
+        ({"loss.kind": name, "loss.box": "giou"}, "loss.box giou would not be used"),
+        ({"loss.classes": "focal", "model.head": "yolov2-tiny"}, "softmax"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            set_up(config_for(shapes, settings))

@@ -1,0 +1,49 @@
+"""Train variants of a run over several seeds, and say which differences are more than noise."""
+
+import argparse
+
+from yolo_jax.cli import train
+from yolo_jax.cli.flags import given_settings, key_and_value
+from yolo_jax.cli.process import cache_compilations, use_a_device_per_core
+from yolo_jax.config import Config
+from yolo_jax.errors import UserError
+
+MOST_SEEDS = 1000
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--variant",
+        metavar="KEY=VALUE",
+        nargs="+",
+        type=key_and_value,
+        action="append",
+        required=True,
+        help="what one variant changes, such as loss.box=giou or config=mine.yaml. Give it once for each variant; "
+        "the other flags describe the baseline",
+    )
+    parser.add_argument("--seeds", type=int, default=3, help="how many, counting from --seed (default: 3)")
+    train.add_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    use_a_device_per_core()
+    cache_compilations()
+
+    from yolo_jax.research import compare
+    from yolo_jax.research.table import to_markdown
+
+    if not 1 <= arguments.seeds <= MOST_SEEDS:
+        raise UserError(f"--seeds is a count, from 1 to {MOST_SEEDS}.")
+    shared = {"diagnose": True} | given_settings(arguments, Config)
+    out = shared.pop("out", "runs/compare")
+    variants = {"baseline": train.config_from(arguments.config, shared)}
+    for pairs in arguments.variant:
+        name = " ".join(f"{key}={value}" for key, value in pairs)
+        if name in variants:
+            raise UserError(f"--variant {name} is given twice. Leave one out.")
+        changes = {key.replace("-", "_"): value for key, value in pairs}
+        variants[name] = train.config_from(changes.pop("config", arguments.config), shared | changes)
+    first = variants["baseline"].seed
+    print(to_markdown(compare(variants, range(first, first + arguments.seeds), out)))
+    print(f"In {out}: table.md, table.csv, curves.png")

@@ -1,0 +1,55 @@
+"""Run the DIoU paper's simulation on box losses, and draw their landscapes."""
+
+import argparse
+import time
+
+from yolo_jax.cli.flags import add_loss_settings
+from yolo_jax.cli.process import cache_compilations, use_a_device_per_core
+from yolo_jax.errors import UserError
+
+SHOWN_STEPS = (0, 20, 50, 200)
+MOST_CENTRES = 1_000_000
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "losses",
+        nargs="*",
+        default=["iou", "giou", "diou", "ciou"],
+        help="values of --loss.box (default: the paper's four)",
+    )
+    add_loss_settings(parser)
+    parser.add_argument("--centres", type=int, default=5000, help="starting centres, of 343 cases each (default: 5000)")
+    parser.add_argument("--out", metavar="DIR", default="simulation", help="for the plots (default: simulation)")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    use_a_device_per_core()
+    cache_compilations()
+
+    from etils import epath
+
+    from yolo_jax.recipes import load_config
+    from yolo_jax.research.simulation import landscape, simulate
+    from yolo_jax.research.simulation_plots import DERIVATIVES, save_landscapes, save_simulations
+    from yolo_jax.training.loss_check import check_part
+    from yolo_jax.training.plugin_files import load_parts
+
+    if not 1 <= arguments.centres <= MOST_CENTRES:
+        raise UserError(f"--centres must be from 1 to {MOST_CENTRES}.")
+    if "auto" in (names := [load_config(overrides={"loss.box": name}).loss.box for name in arguments.losses]):
+        raise UserError("There is no model to choose `auto` by. Name a box loss, such as ciou.")
+    losses, sources = load_parts({name: name for name in names}, getattr(arguments, "loss.settings", {}))
+    for name in sources:
+        check_part("box", losses[name])
+    (out := epath.Path(arguments.out)).mkdir(parents=True, exist_ok=True)
+
+    width, simulations = max(map(len, names)), {}
+    print(f"Mean error of {343 * arguments.centres:,} cases, after {', '.join(map(str, SHOWN_STEPS))} steps")
+    for name, loss in losses.items():
+        began, simulations[name] = time.perf_counter(), simulate(loss, arguments.centres)
+        errors = "".join(f"{simulations[name].errors[step]:8.3f}" for step in SHOWN_STEPS)
+        print(f"{name:<{width}}{errors}   ({time.perf_counter() - began:.0f} s)", flush=True)
+    save_simulations(out / "simulation.png", simulations)
+    save_landscapes(out / "landscapes.png", {name: landscape(loss) for name, loss in losses.items()})
+    print(f"{DERIVATIVES}\nPlots: {out / 'simulation.png'}, {out / 'landscapes.png'}")

@@ -1,0 +1,75 @@
+"""Variants × seeds. A seed gives every variant the same first weights, order of data and augmentation."""
+
+import dataclasses
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from etils import epath
+
+from yolo_jax.config import Config
+from yolo_jax.errors import Diverged, UserError
+from yolo_jax.research.curves import save_comparison_curves
+from yolo_jax.research.table import Row, Trial, summarise, to_csv, to_markdown
+from yolo_jax.training.devices import Step
+from yolo_jax.training.launch import Run
+from yolo_jax.training.run_folder import read_log
+from yolo_jax.weights.saved import replace_file
+
+logger = logging.getLogger(__name__)
+
+# Scores on other images, or by another rule, can't be compared; and the comparison sets the last two itself.
+SHARED_SETTINGS = ("task", "metric", "seed", "out")
+DIVERGED = "diverged.txt"
+
+
+def compare(variants: Mapping[str, Config], seeds: Sequence[int], out: epath.PathLike) -> list[Row]:
+    """The first variant is the baseline. Writes `table.md`, `table.csv` and `curves.png`, and the runs under `runs/`.
+
+    A run's folder is named after all that it depends on, so whatever is finished is used again.
+    """
+    out, first = epath.Path(out).expanduser(), next(iter(variants.values()))
+    if len(variants) < 2 or not seeds or len(set(seeds)) < len(seeds):
+        raise UserError("A comparison needs a baseline, at least one variant, and seeds that differ.")
+    for name, config in variants.items():
+        for setting in SHARED_SETTINGS:
+            if getattr(config, setting) != getattr(first, setting):
+                raise UserError(f"The variant '{name}' changes {setting}, which all variants must share.")
+
+    first_runs = {name: Run(dataclasses.replace(config, seed=seeds[0])) for name, config in variants.items()}
+    if len({run.inputs["validation data"] for run in first_runs.values()}) > 1:
+        raise UserError("The variants are validated on different images, so their scores can't be compared.")
+    trials: dict[str, list[Trial]] = {name: [] for name in variants}
+    steps: dict[str, Step] = {}
+    for seed in seeds:
+        for name, config in variants.items():
+            logger.info(
+                "Run %d of %d: %s, seed %d", sum(map(len, trials.values())) + 1, len(seeds) * len(variants), name, seed
+            )
+            run = first_runs.pop(name, None) or Run(dataclasses.replace(config, seed=seed))
+            folder = (
+                out
+                / "runs"
+                / f"{re.sub(r'[^a-zA-Z0-9.]+', '-', name)[:80].strip('.-')}-seed{seed}-{run.fingerprint(name)}"
+            )
+            trials[name].append(_see_through(run, folder, steps))
+
+    rows = summarise(trials)
+    replace_file(out / "table.md", to_markdown(rows).encode())
+    replace_file(out / "table.csv", to_csv(rows).encode())
+    save_comparison_curves(out / "curves.png", trials)
+    return rows
+
+
+def _see_through(run: Run, folder: epath.Path, steps: dict[str, Step]) -> Trial:
+    """Runs that differ only in their seeds share a compiled step."""
+    lines: list[dict[str, Any]] = read_log(folder)
+    if not (folder / DIVERGED).exists() and not run.is_finished(folder):
+        try:
+            run.start(folder, steps.setdefault(run.fingerprint(with_seed=False), run.make_step()))
+        except Diverged as error:
+            logger.warning("%s The comparison goes on.", error)
+            replace_file(folder / DIVERGED, f"{error}\n".encode())
+        lines = read_log(folder)
+    return Trial(run.config.seed, lines, diverged=(folder / DIVERGED).exists(), epoch_images=run.epoch_images)

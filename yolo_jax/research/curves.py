@@ -1,0 +1,60 @@
+"""A comparison's curves: each variant's mean over seeds, in the band of its interval."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+from etils import epath
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from yolo_jax.recipes import flatten
+from yolo_jax.report.plots import NOT_PLOTTED, panels, save_figure
+from yolo_jax.report.progress import HEADLINES
+from yolo_jax.research.intervals import interval
+from yolo_jax.research.table import Trial
+
+Curve = dict[int, float]  # by epoch
+
+
+def save_comparison_curves(path: epath.Path, trials: Mapping[str, Sequence[Trial]]) -> None:
+    """A panel for each logged value, and one for the paired difference in the main score."""
+    curves = {name: {each.seed: _curves(each) for each in runs if not each.diverged} for name, runs in trials.items()}
+    logged = {value for runs in curves.values() for run in runs.values() for value in run}
+    scores = [name for name in HEADLINES if name in logged]
+    titles = [*(f"{score} − baseline's" for score in scores[:1]), *scores, *sorted(logged - {*scores})]
+    figure, axes_of = panels(titles, "epoch")
+    base = next(iter(curves.values()))
+    for index, runs in enumerate(curves.values()):
+        for value in logged:
+            _band(axes_of[value], (run.get(value, {}) for run in runs.values()), index)
+        if index and scores:
+            pairs = [(run[scores[0]], base[seed][scores[0]]) for seed, run in runs.items() if seed in base]
+            differences = ({at: own[at] - other[at] for at in own if at in other} for own, other in pairs)
+            _band(axes_of[titles[0]], differences, index).axhline(0, color="C0")
+    lines = [Line2D([], [], color=f"C{index}") for index in range(len(curves))]
+    for text in figure.legend(lines, list(curves), loc="outside upper center", ncols=3).get_texts():
+        text.set_parse_math(False)
+    save_figure(path, figure)
+
+
+def _curves(trial: Trial) -> dict[str, Curve]:
+    curves: dict[str, Curve] = defaultdict(dict)
+    for line in trial.lines:
+        for name, value in flatten(line).items():
+            if name not in NOT_PLOTTED:
+                curves[name][line["epoch"]] = value
+    return dict(curves)
+
+
+def _band(axes: Axes, curves: Iterable[Curve], index: int) -> Axes:
+    values = defaultdict(list)
+    for curve in curves:
+        for epoch, value in curve.items():
+            values[epoch].append(value)
+    if epochs := sorted(values):
+        means, margins = np.transpose([interval(values[epoch]) for epoch in epochs])
+        margins[np.isinf(margins)] = 0
+        axes.plot(epochs, means, color=f"C{index}", marker=".")
+        axes.fill_between(epochs, means - margins, means + margins, color=f"C{index}", alpha=0.15, linewidth=0)
+    return axes

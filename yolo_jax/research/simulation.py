@@ -1,0 +1,102 @@
+"""The simulation of the DIoU paper (Zheng et al., 2020): boxes from all round a target descend a box loss."""
+
+import functools
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from yolo_jax.losses import BoxLoss, initial_state
+from yolo_jax.losses.composed import Calls
+from yolo_jax.ops import Boxes, PerPair, iou
+
+MIDDLE, RADIUS, CENTRES = 10.0, 3.0, 5000
+RATIOS = (1 / 4, 1 / 3, 1 / 2, 1, 2, 3, 4)  # width over height
+AREAS = (0.5, 0.67, 0.75, 1, 1.33, 1.5, 2)  # of the starting boxes; a target's is 1
+RATES = np.repeat(np.array([0.1, 0.01, 0.001], np.float32), [160, 20, 20])
+CENTRES_AT_ONCE = 8  # on a CPU, whose cache then holds them through all the steps
+
+Box = tuple[Any, ...]  # x, y, width and height of many cases
+
+
+class Simulation(NamedTuple):
+    """A case's error is |Δx| + |Δy| + |Δw| + |Δh|."""
+
+    errors: Float[np.ndarray, "steps+1"]  # the mean over all cases, from before the first step
+    centres: Float[np.ndarray, "centres 2"]
+    final_errors: Float[np.ndarray, "centres"]  # the mean over the 343 cases that start there
+
+
+class Landscape(NamedTuple):
+    offsets: Float[np.ndarray, "n"]  # of the prediction's centre from the target's, along x and y
+    by_offset: Float[np.ndarray, "n n 3"]  # the loss, and its derivatives along the columns and rows
+    sides: Float[np.ndarray, "n"]  # the prediction's width and height
+    by_size: Float[np.ndarray, "n n 3"]
+
+
+def simulate(box_loss: BoxLoss, centres: int = CENTRES) -> Simulation:
+    """Each starting centre has 7 areas × 7 ratios × 7 targets. A loss with state keeps its first."""
+    places, devices = _spread_over_disc(centres), jax.local_device_count()
+    at_once = CENTRES_AT_ONCE if jax.default_backend() == "cpu" else math.ceil(centres / devices)
+    padded = np.resize(places, (devices, math.ceil(centres / devices / at_once), at_once, 2))
+    errors = jax.pmap(functools.partial(jax.lax.map, functools.partial(_descend, box_loss)))(padded)
+    per_centre = np.asarray(errors).reshape(-1, len(RATES) + 1)[:centres]
+    return Simulation(per_centre.mean(axis=0, dtype=float), places, per_centre[:, -1])
+
+
+def landscape(box_loss: BoxLoss, points: int = 81) -> Landscape:
+    """Round a target of 2 × 1: as a box of that size moves, and as a box near its centre changes size."""
+    offsets, sides = np.linspace(-4, 4, points, dtype=np.float32), np.linspace(0.1, 5, points, dtype=np.float32)
+
+    @jax.jit
+    def measure(box: Box) -> tuple[Array, Box]:
+        target = _corners((0 * box[0], 0 * box[0], 0 * box[0] + 2, 0 * box[0] + 1))
+        values, pull_back = jax.vjp(lambda box: _values(box_loss, _corners(box), target, 1.0), box)
+        return values, pull_back(jnp.ones_like(values))[0]
+
+    ones = np.ones((points, points), np.float32)
+    moved, slopes = measure((*np.meshgrid(offsets, offsets), 2 * ones, ones))
+    by_offset = np.dstack([moved, *slopes[:2]])
+    resized, slopes = measure((0.2 * ones, 0.1 * ones, *np.meshgrid(sides, sides)))
+    return Landscape(offsets, by_offset, sides, np.dstack([resized, *slopes[2:]]))
+
+
+def _descend(box_loss: BoxLoss, centres: Float[Array, "centres 2"]) -> Float[Array, "centres steps+1"]:
+    area, ratio, target_ratio = np.array(list(itertools.product(AREAS, RATIOS, RATIOS))).T
+    start: Box = centres[:, :1], centres[:, 1:], np.sqrt(area * ratio), np.sqrt(area / ratio)
+    goal: Box = MIDDLE, MIDDLE, np.sqrt(target_ratio), 1 / np.sqrt(target_ratio)
+    start, goal = (tuple(jnp.broadcast_to(x, (len(centres), len(area))) for x in box) for box in (start, goal))
+    target = _corners(goal)
+
+    def error(box: Box) -> Float[Array, "centres"]:
+        return jnp.mean(sum(jnp.abs(own - wanted) for own, wanted in zip(box, goal, strict=True)), axis=-1)
+
+    def step(box: Box, schedule: tuple[Any, Array]) -> tuple[Box, Array]:
+        rate, progress = schedule
+        gradient = jax.grad(lambda box: _values(box_loss, _corners(box), target, progress).sum())(box)
+        pace = rate * (2 - iou(_corners(box), target))
+        return jax.tree.map(lambda x, slope: x - pace * slope, box, gradient), error(box)
+
+    last, errors = jax.lax.scan(step, start, (RATES, jnp.arange(len(RATES)) / len(RATES)))
+    return jnp.vstack([errors, error(last)]).T
+
+
+def _values(box_loss: BoxLoss, predicted: Boxes, target: Boxes, progress: Array | float) -> PerPair:
+    calls = Calls({"box": box_loss}, progress, {"box": initial_state(box_loss)})
+    return calls.values("box", predicted, target, jnp.ones(()))
+
+
+def _corners(box: Box) -> Boxes:
+    x, y, width, height = box
+    return jnp.stack([x - width / 2, y - height / 2, x + width / 2, y + height / 2], axis=-1)
+
+
+def _spread_over_disc(count: int) -> Float[np.ndarray, "count 2"]:
+    """Evenly, as a sunflower's seeds are, where the paper draws them at random."""
+    index = np.arange(count) + 0.5
+    places = RADIUS * np.sqrt(index / count) * np.exp(1j * np.pi * (3 - np.sqrt(5)) * index)
+    return MIDDLE + np.column_stack([places.real, places.imag])

@@ -1,0 +1,111 @@
+"""A comparison's table: each variant's scores, and its paired difference from the baseline."""
+
+import csv
+import io
+import math
+import re
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from yolo_jax.report.progress import HEADLINES
+from yolo_jax.research.intervals import CONFIDENCE, Interval, interval
+
+
+class Trial(NamedTuple):
+    """One run."""
+
+    seed: int
+    lines: Sequence[Mapping[str, Any]]  # of its metrics.jsonl
+    diverged: bool
+    epoch_images: int
+
+    @property
+    def seconds(self) -> float:
+        """Of its updates, at their median pace, which leaves out compilation and validation."""
+        pace = statistics.median(line["images_per_second"] for line in self.lines[1:] or self.lines)
+        return self.lines[-1]["epoch"] * self.epoch_images / max(pace, 0.05)
+
+
+class Row(NamedTuple):
+    name: str
+    scores: dict[str, dict[int, float]]  # by metric and seed, after the last epoch. The first metric is the main one
+    diverged: list[int]  # seeds
+    difference: Interval | None  # in the main metric, over the seeds that both it and the baseline finished
+    seconds: float | None
+    verdict: str
+
+
+def summarise(trials: Mapping[str, Sequence[Trial]]) -> list[Row]:
+    """The last epoch is scored, and not the best: a maximum would favour the noisier variant."""
+    finished = {name: [each for each in runs if not each.diverged] for name, runs in trials.items()}
+    last_lines = [each.lines[-1] for runs in finished.values() for each in runs]
+    metrics = [metric for metric in HEADLINES if any(metric in line for line in last_lines)] or ["ap"]
+    rows: list[Row] = []
+    for name, runs in finished.items():
+        scores = {metric: {each.seed: each.lines[-1][metric] for each in runs} for metric in metrics}
+        own, base = scores[metrics[0]], rows[0].scores[metrics[0]] if rows else {}
+        differences = [own[seed] - base[seed] for seed in own if seed in base]
+        diverged = [each.seed for each in trials[name] if each.diverged]
+        verdict = _verdict(differences) if rows else "baseline"
+        if diverged:  # its other seeds are survivors, and would flatter it
+            verdict = f"diverged in {len(diverged)} of {len(trials[name])} runs"
+        seconds = statistics.median(each.seconds for each in runs) if runs else None
+        rows.append(Row(name, scores, diverged, interval(differences) if differences else None, seconds, verdict))
+    return rows
+
+
+def _verdict(differences: Sequence[float]) -> str:
+    if not differences:
+        return "no baseline to compare with"
+    if not any(differences):
+        return "identical"
+    if len(differences) == 1:
+        return "one seed can't tell it from noise"
+    difference = interval(differences)
+    return ("better" if difference.mean > 0 else "worse") if difference.excludes_zero else "within the noise"
+
+
+def to_markdown(rows: Sequence[Row]) -> str:
+    def shown(value: Interval | None, sign: str = "") -> str:
+        if value is None:
+            return ""
+        return f"{value.mean:{sign}.4f}" + (f" ± {value.margin:.4f}" if math.isfinite(value.margin) else "")
+
+    base, titles = rows[0], [HEADLINES[metric] for metric in rows[0].scores]
+    table = [["Variant", *titles, f"{titles[0]} − baseline's", "Verdict", "Time"], ["---"] * (len(titles) + 4)]
+    for row in rows:
+        cost = f"{row.seconds:.0f} s" if row.seconds else ""
+        cost += f" ({row.seconds / base.seconds:.2f}×)" if row.seconds and base.seconds and row is not base else ""
+        name = re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(row.name.split()))
+        table.append([name, *map(shown, _intervals(row)), shown(row.difference, "+"), row.verdict, cost])
+    seeds = len(next(iter(base.scores.values()))) + len(base.diverged)
+    notes = (
+        f"Scores are the last epoch's, as means over {seeds} seed{'s' * (seeds > 1)} with {CONFIDENCE:.0%} intervals. "
+        "Differences are paired by seed. Time is a run's updates alone.\n"
+        "A difference within the noise is not shown to be zero: its interval says how large it may be."
+    )
+    if len(rows) > 2:
+        notes += (
+            f"\nIf none of these {len(rows) - 1} variants mattered, one would still be called better or worse up to "
+            f"{1 - CONFIDENCE ** (len(rows) - 1):.0%} of the time."
+        )
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in table) + f"\n{notes}\n"
+
+
+def to_csv(rows: Sequence[Row]) -> str:
+    metrics = list(rows[0].scores)
+    seeds = sorted({*rows[0].scores[metrics[0]], *rows[0].diverged})
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    estimates = [column for name in (*metrics, "difference") for column in (name, f"{name}_margin")]
+    writer.writerow(["variant", *estimates, "verdict", "seconds", *(f"{metrics[0]}_seed{seed}" for seed in seeds)])
+    for row in rows:
+        values = [value for each in (*_intervals(row), row.difference) for value in each or (None, None)]
+        name = "'" * row.name.lstrip().startswith(tuple("=+-@")) + row.name  # a spreadsheet would run it
+        writer.writerow([name, *values, row.verdict, row.seconds, *map(row.scores[metrics[0]].get, seeds)])
+    return text.getvalue()
+
+
+def _intervals(row: Row) -> list[Interval | None]:
+    return [interval(list(values.values())) if values else None for values in row.scores.values()]
