@@ -7,7 +7,7 @@ from harness import WEIGHTS, YOLO_JAX, describe_machine, run, scratch_folder
 from trials import BCCD
 
 VARIANTS = [*(f"loss.box={name}" for name in ("smooth-l1", "iou", "giou", "diou")), "loss.assigner=simota"]
-STUDY = ["--data", BCCD, "--weights", WEIGHTS, "--image-size", 320, "--epochs", 20, "--validate-every", 4]
+STUDY = ["--data", BCCD, "--weights", WEIGHTS, "--image-size", 256, "--epochs", 20, "--validate-every", 4]
 
 
 def main() -> None:

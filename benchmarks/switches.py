@@ -68,7 +68,7 @@ def main() -> None:
     print(f"{describe_machine()}\n")
     print("| Switch | Step time: median (least–most) | The plain step's, ms | Change in the kernels' update |")
     print("|---|---|---|---|")
-    for name, value in ((name, value) for name in arguments.settings for value in VALUES[name]):
+    for name, value in [(setting, each) for setting in arguments.settings for each in VALUES[setting]]:
         print(f"Compiling {name} {value}", file=sys.stderr, flush=True)
         trial = Trial({name: value})
         print("Timing", file=sys.stderr, flush=True)

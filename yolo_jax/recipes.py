@@ -1,5 +1,7 @@
 """Fill a Config from a YAML recipe and from overrides, and validate it."""
 
+import ast
+import contextlib
 import dataclasses
 import functools
 import importlib.resources
@@ -29,11 +31,12 @@ def load_config(recipe: epath.PathLike = "yolov5n", overrides: Mapping[str, Any]
 def override(recipe: epath.PathLike, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A recipe's settings, under dotted keys, with others over them. Only those others may name code to run."""
     stated, given = read_recipe(recipe), flatten(overrides)
-    for key in (f"loss.{role}" for role in LOSS_PARTS):
-        if key not in given and is_plugin(stated.get(key)):
+    loss = validate(Config, nest(stated), str(recipe)).loss  # as it will be used: YAML has many ways to write a text
+    for key, value in ((f"loss.{role}", getattr(loss, role)) for role in LOSS_PARTS):
+        if key not in given and is_plugin(value):
             raise UserError(
-                f"{recipe} names code, {stated[key]}, and a recipe never runs any. If you trust that file, add "
-                f"--{key} {stated[key]}"
+                f"{recipe} names code, {value}, and a recipe never runs any. If you trust that file, add "
+                f"--{key} {value}"
             )
     return stated | given
 
@@ -101,11 +104,11 @@ def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
 
 
 def json_or_text(value: Any) -> Any:
-    """A value of no declared type. YAML leaves 1e-3 a text, and so does a flag."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except ValueError:
-        return value
+    """A value of no declared type, as JSON or Python writes it. YAML leaves 1e-3 a text, and so does a flag."""
+    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+            return json.loads(json.dumps(parse(value)))
+    return value
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:

@@ -56,6 +56,7 @@ def test_the_table_pairs_by_seed_and_says_what_is_noise():
     )
     records = list(csv.DictReader(io.StringIO(to_csv(rows))))
     assert (records[2]["variant"], records[4]["ap_seed1"], records[4]["ap_seed2"]) == ("'=noisy", "", "0.9")
+    assert "neither learned" in summarise({"a": trials(0.0), "b": trials(0.0)})[1].verdict
     assert "one seed" in summarise({"a": trials(0.1), "b": trials(0.9)})[1].verdict
     assert to_markdown(summarise({"a": trials(None), "b": trials(None)})).count("diverged") == 2
 
@@ -82,7 +83,15 @@ def test_the_guides_examples(shapes, tmp_path, monkeypatch, capsys):
     small = (
         f"--data {shapes} --config yolov2-tiny --model.width 0.03 --image-size 64 --batch-size 1 --epochs 2 --seeds 2"
     )
-    compare += [*small.split(), "--variant", "loss.box=mse", "--variant", "optimiser.rate=1e38"]
+    compare += [
+        *small.split(),
+        "--loss.settings",
+        "floor=.02",
+        "--variant",
+        "loss.box=mse",
+        "--variant",
+        "optimiser.rate=1e38",
+    ]
     assert main(compare) == 0
     table = Path("study/table.csv").read_text()
     base, mine, same, wild = csv.DictReader(io.StringIO(table))
@@ -93,7 +102,8 @@ def test_the_guides_examples(shapes, tmp_path, monkeypatch, capsys):
     }
     assert logs["baseline-seed1"] == logs["loss.box-mse-seed1"] != logs["baseline-seed0"]
     assert logs["baseline-seed1"] != logs["loss.box-mine.py-rooted-seed1"]
-    assert (same["verdict"], same["difference"], base["verdict"]) == ("identical", "0.0", "baseline")
+    assert (same["difference"], base["verdict"]) == ("0.0", "baseline")
+    assert r"rooted also changes loss.size\_limit from 0.0 to 4.0" in Path("study/table.md").read_text()
 
     monkeypatch.delattr(Run, "start")  # nothing is left to train
     assert main(compare) == 0 and Path("study/table.csv").read_text() == table

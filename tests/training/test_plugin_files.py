@@ -1,3 +1,4 @@
+import base64
 import json
 import textwrap
 
@@ -8,7 +9,10 @@ from samples import assert_close, three_convs
 
 import yolo_jax
 from yolo_jax.errors import UserError
+from yolo_jax.losses import ciou_loss, with_gain
+from yolo_jax.losses.box import default_gain
 from yolo_jax.training.checkpoints import Checkpoints
+from yolo_jax.training.plugin_files import load_parts
 from yolo_jax.training.setup import set_up
 from yolo_jax.weights import read_weights
 
@@ -81,6 +85,9 @@ def test_a_recipe_gives_settings_and_never_runs_code(shapes, plugin, tmp_path):
         config_for(shapes, {}, recipe)
     loss = set_up(config_for(shapes, {"loss.box": name}, recipe), model=three_convs).task.objective.detection_loss
     assert loss.box_loss.keywords == {"power": 0.001}
+    recipe.write_text(f"loss:\n  box: !!binary {base64.b64encode(name.encode()).decode()}")
+    with pytest.raises(UserError, match="names code"):
+        config_for(shapes, {}, recipe)
     with pytest.raises(UserError, match=r"takes 'powr'\. They take power"):
         set_up(config_for(shapes, {"loss.box": name, "loss.settings.powr": 1}))
 
@@ -98,6 +105,15 @@ def test_a_recipe_gives_settings_and_never_runs_code(shapes, plugin, tmp_path):
         ("box", "return jnp.round(iou(a, b))", "gradient of zero on every input"),
         ("box", "if iou(a, b).sum() > 0:\n    return 1", r"TracerBoolConversionError.*line 6: if iou"),
         ("box", "return (", "can't be imported. SyntaxError.*line 6"),
+        ("box", "x = 1.1 - iou(a, b)\nreturn x / jax.lax.stop_gradient(x.mean())", "depends on the rest of the batch"),
+        ("box", "return iou(a, b), {'x': a}", "report 'x' must be one number"),
+        ("kind", "return {'x': Term(a[0].raw ** 2, jnp.ones_like(a[0].raw))}", "add up over images"),
+        ("assigner", "return [m._replace(boxes=m.boxes * 8) for m in assign_best_anchor(a, b)]", "They are in cells"),
+        (
+            "assigner",
+            "return [m._replace(ignored=m.ignored[0]) for m in assign_best_anchor(a, b)]",
+            "`ignored` the shape",
+        ),
         ("objectness", "return -b * jnp.log(jax.nn.sigmoid(a))", "logit -200.0, target 0.0.*line 6"),
         ("assigner", "return assign_by_side_ratio(a, b)[:1]", "list of 3 Matches"),
         ("assigner", "return assign_by_side_ratio(a, b._replace(valid=b.valid & False))", "matches nothing"),
@@ -114,14 +130,36 @@ def test_the_check_shows_the_input_and_the_line(shapes, plugin, role, body, mess
 
 
 def test_what_is_missing_or_idle_is_named(shapes, plugin):
-    name = plugin("mine = Yolov5Loss()\ndef my_loss(a, b, power): ...\n")
+    name = plugin(
+        "mine = Yolov5Loss()\ndef my_loss(a, b, power): ...\nwhole = with_state(0, lambda s, m: s + 0.1)(l1_loss)"
+    )
     for settings, message in [
         ({"loss.box": "nowhere.py:mine"}, "no file nowhere.py"),
         ({"loss.box": name[:-4] + "my_los"}, "Did you mean 'my_loss'"),
         ({"loss.box": name[:-4] + "my_loss"}, "needs 'power'"),
         ({"loss.box": "mine.py"}, "or FILE.py:NAME"),
         ({"loss.kind": name, "loss.box": "giou"}, "loss.box giou would not be used"),
+        ({"loss.kind": name, "loss.box_gain": 1}, "loss.box_gain would not be used"),
+        ({"loss.box": name[:-4] + "whole"}, r"Write 0\.0 for 0"),
+        ({"loss.objectness": "focal", "loss.settings": {"gamma": "two"}}, "focal_loss failed"),
         ({"loss.classes": "focal", "model.head": "yolov2-tiny"}, "softmax"),
     ]:
         with pytest.raises(UserError, match=message):
             set_up(config_for(shapes, settings))
+
+
+def test_files_settings_and_marks_of_one_variant_leave_another_alone(tmp_path):
+    for version in "12":
+        (tmp_path / version).mkdir()
+        (tmp_path / version / "helper.py").write_text(f"POWER = {version}")
+        (tmp_path / version / "mine.py").write_text("from helper import POWER\nf = lambda a, b, x, y: (POWER, x, y)")
+    names = {version: f"{tmp_path}/{version}/mine.py:f" for version in "12"}
+    parts, sources, _ = load_parts(names, {"x": "False", "y": ".5"})
+    assert [part(0, 0) for part in parts.values()] == [(1, False, 0.5), (2, False, 0.5)]
+    assert sources["2"]["helper.py"] == "POWER = 2"
+    assert (default_gain(with_gain(0.2)(ciou_loss)), default_gain(ciou_loss)) == (0.2, 0.05)
+
+
+def test_a_named_assigner_follows_the_recipe(shapes):
+    setup = set_up(config_for(shapes, {"loss.assigner": "side-ratio", "loss.anchor_ratio": 2}), model=three_convs)
+    assert setup.task.objective.detection_loss.assigner.keywords == {"limit": 2}

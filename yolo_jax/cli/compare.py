@@ -1,6 +1,7 @@
 """Train variants of a run over several seeds, and say which differences are more than noise."""
 
 import argparse
+from typing import Any
 
 from yolo_jax.cli import train
 from yolo_jax.cli.flags import given_settings, key_and_value
@@ -19,8 +20,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         type=key_and_value,
         action="append",
         required=True,
-        help="what one variant changes, such as loss.box=giou or config=mine.yaml. Give it once for each variant; "
-        "the other flags describe the baseline",
+        help="what one variant changes, such as loss.box=giou, loss.settings.floor=0.1 or config=mine.yaml. "
+        "Give it once for each variant; the other flags describe the baseline",
     )
     parser.add_argument("--seeds", type=int, default=3, help="how many, counting from --seed (default: 3)")
     train.add_flags(parser)
@@ -31,19 +32,28 @@ def run(arguments: argparse.Namespace) -> None:
     cache_compilations()
 
     from yolo_jax.research import compare
+    from yolo_jax.research.comparison import naming_variant
     from yolo_jax.research.table import to_markdown
 
     if not 1 <= arguments.seeds <= MOST_SEEDS:
         raise UserError(f"--seeds is a count, from 1 to {MOST_SEEDS}.")
     shared = {"diagnose": True} | given_settings(arguments, Config)
     out = shared.pop("out", "runs/compare")
-    variants = {"baseline": train.config_from(arguments.config, shared)}
+    recipe = arguments.config or train.default_recipe(shared)
+    variants = {"baseline": train.config_from(recipe, shared)}
     for pairs in arguments.variant:
         name = " ".join(f"{key}={value}" for key, value in pairs)
         if name in variants:
             raise UserError(f"--variant {name} is given twice. Leave one out.")
-        changes = {key.replace("-", "_"): value for key, value in pairs}
-        variants[name] = train.config_from(changes.pop("config", arguments.config), shared | changes)
+        changes = dict(map(_setting, pairs))
+        with naming_variant(name):
+            variants[name] = train.config_from(changes.pop("config", recipe), shared | changes)
     first = variants["baseline"].seed
     print(to_markdown(compare(variants, range(first, first + arguments.seeds), out)))
     print(f"In {out}: table.md, table.csv, curves.png")
+
+
+def _setting(pair: tuple[str, Any]) -> tuple[str, Any]:
+    """`loss.settings=floor=0.1` is `loss.settings.floor=0.1`."""
+    key, value = pair[0].replace("-", "_"), pair[1]
+    return key_and_value(f"{key}.{value}") if key == "loss.settings" and "=" in value else (key, value)

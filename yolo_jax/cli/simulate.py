@@ -39,8 +39,10 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(f"--centres must be from 1 to {MOST_CENTRES}.")
     if "auto" in (names := [load_config(overrides={"loss.box": name}).loss.box for name in arguments.losses]):
         raise UserError("There is no model to choose `auto` by. Name a box loss, such as ciou.")
-    losses, sources = load_parts({name: name for name in names}, getattr(arguments, "loss.settings", {}))
-    for name in sources:
+    losses, sources, given_settings = load_parts(
+        {name: name for name in names}, getattr(arguments, "loss.settings", {})
+    )
+    for name in sorted({*sources, *given_settings}):
         check_part("box", losses[name])
     (out := epath.Path(arguments.out)).mkdir(parents=True, exist_ok=True)
 

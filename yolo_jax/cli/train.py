@@ -25,10 +25,14 @@ def run(arguments: argparse.Namespace) -> None:
     train(config_from(arguments.config, given_settings(arguments, Config)))
 
 
+def default_recipe(settings: Mapping[str, Any]) -> str | None:
+    """None leaves it to the weights or the cfg."""
+    return None if settings.keys() & {"data", "weights", "cfg", "task", "model.family"} else "demo"
+
+
 def config_from(recipe: str | None, settings: Mapping[str, Any]) -> Config:
     from yolo_jax.training.demo import with_demo_data
     from yolo_jax.training.origin import choose_config
 
-    is_demo = not settings.keys() & {"data", "weights", "cfg", "task", "model.family"}
-    config = choose_config(recipe or ("demo" if is_demo else None), settings)
+    config = choose_config(recipe or default_recipe(settings), settings)
     return config if config.data else with_demo_data(config)

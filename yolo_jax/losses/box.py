@@ -1,12 +1,13 @@
 """Box losses: predicted and target boxes, in grid cells, to one unreduced value a pair."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from optax.losses import huber_loss
 
-from yolo_jax.losses.parts import attribute
+from yolo_jax.losses.parts import attribute, marked
 from yolo_jax.ops import centre, size
 from yolo_jax.ops.iou import Boxes, PerPair, ciou, diou, giou, iou
 
@@ -29,12 +30,7 @@ def relative_gain(box_loss: BoxLoss) -> float:
 
 def with_gain(gain: float) -> Callable[[BoxLoss], BoxLoss]:
     """The built-in gains give a typical match, a few cells wide and at IoU 0.6, about the gradient that CIoU gives."""
-
-    def mark(box_loss: BoxLoss) -> BoxLoss:
-        box_loss.gain = gain  # type: ignore[attr-defined]
-        return box_loss
-
-    return mark
+    return functools.partial(marked, gain=gain)
 
 
 @with_gain(0.01)

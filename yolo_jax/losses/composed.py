@@ -34,9 +34,11 @@ class Calls:
         """A box loss's or a score loss's. It reports a value for each pair too, and `weights` mask the padding."""
         values, report = self._call(role, predicted, target)
         shape = predicted.shape[:-1] if role == "box" else predicted.shape
-        for each in (values, *report.values()):
-            if jnp.shape(each) != shape:
-                raise ValueError(f"It must give a value for each pair, of shape {shape}, and gave {jnp.shape(each)}.")
+        if jnp.shape(values) != shape:
+            raise ValueError(f"It must give a value for each pair, of shape {shape}, and gave {jnp.shape(values)}.")
+        for name, each in report.items():
+            if jnp.shape(each) not in ((), shape):
+                raise ValueError(f"Its report '{name}' must be one number, or have the shape {shape}.")
         weights = jnp.broadcast_to(weights, shape).astype(float)
         totals = {name: jnp.sum(value * weights, where=weights > 0) for name, value in report.items()}
         self._gather(role, {name: Statistic(total, weights.sum()) for name, total in totals.items()})

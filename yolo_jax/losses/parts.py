@@ -23,11 +23,17 @@ GIVEN = ("progress", "state")  # by the trainer
 def with_state(initial_state: Any, update: Callable[[Any, Means], Any]) -> Callable[[Part], Part]:
     """Gives a function state. A class can simply have the two attributes."""
 
-    def mark(part: Part) -> Part:
-        vars(part).update(initial_state=initial_state, update=update)
-        return part
+    return functools.partial(marked, initial_state=initial_state, update=update)
 
-    return mark
+
+def marked(part: Any, **attributes: Any) -> Any:
+    """A copy with these attributes. The original may be another variant's too."""
+    if isinstance(part, type):
+        own = {name: staticmethod(value) if callable(value) else value for name, value in attributes.items()}
+        return type(part.__name__, (part,), own | {"__module__": part.__module__})
+    copy = functools.update_wrapper(functools.partial(part), part, updated=())
+    vars(copy).update(attributes)
+    return copy
 
 
 def attribute(part: Any, name: str, default: Any = None) -> Any:
@@ -52,9 +58,13 @@ def next_state(part: Any, state: Any, means: Means) -> Any:
     """A mean of nothing, as in an update with no objects, is NaN. What depends on it stays as it was."""
     if not jax.tree.leaves(state):
         return state
+    if (update := attribute(part, "update")) is None:
+        raise TypeError("It has an `initial_state`, and no `update(state, means)`.")
     empty = jnp.isnan(jnp.array(list(means.values()))).any()
-    return jax.tree.map(
-        lambda old, new: jnp.where(empty & jnp.isnan(new), old, new).astype(old.dtype).reshape(old.shape),
-        state,
-        attribute(part, "update")(state, means),
-    )
+
+    def kept(old: Array, new: Array) -> Array:
+        if jnp.issubdtype(jnp.result_type(new), jnp.floating) and not jnp.issubdtype(old.dtype, jnp.floating):
+            raise TypeError("Its state starts as a whole number, and `update` gives a fraction. Write 0.0 for 0.")
+        return jnp.where(empty & jnp.isnan(new), old, new).astype(old.dtype).reshape(old.shape)
+
+    return jax.tree.map(kept, state, update(state, means))

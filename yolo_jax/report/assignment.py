@@ -29,14 +29,14 @@ def save_assignment(
     missed: Bool[np.ndarray, "truths"],
 ) -> None:
     """A panel for each level. Nothing has a batch axis."""
-    figure = Figure((5 * len(levels), 5.6), layout="constrained")
+    figure = Figure((max(5 * len(levels), 7.5), 5.8), layout="constrained")
     for index, (level, found, boxes) in enumerate(zip(levels, matches, predicted, strict=True)):
         axes, positive = figure.add_subplot(1, len(levels), index + 1), np.flatnonzero(found.weights > 0)
         axes.imshow(np.clip(image, 0, 1), extent=(0, image.shape[1], image.shape[0], 0))
         for match, cell in zip(positive, np.asarray(level.priors(found.slots)[0])[positive], strict=True):
             colour = COLOURS[found.truths[match] % len(COLOURS)]
             _add(axes, level.stride * np.concatenate([cell, cell + 1]), facecolor=colour, alpha=0.35)
-            _add(axes, level.stride * boxes[match], edgecolor=colour, fill=False, linewidth=0.4)
+            _add(axes, level.stride * boxes[match], edgecolor=colour, fill=False, linewidth=0.7)
         for truth in np.unique(found.truths[positive]):
             _add(axes, truths.boxes[truth], edgecolor=COLOURS[truth % len(COLOURS)], fill=False, linewidth=2)
         for box in truths.boxes[missed]:

@@ -1,19 +1,22 @@
 """Variants × seeds. A seed gives every variant the same first weights, order of data and augmentation."""
 
+import contextlib
 import dataclasses
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from etils import epath
 
-from yolo_jax.config import Config
+from yolo_jax.config import Config, Loss
 from yolo_jax.errors import Diverged, UserError
+from yolo_jax.recipes import flatten
 from yolo_jax.research.curves import save_comparison_curves
 from yolo_jax.research.table import Row, Trial, summarise, to_csv, to_markdown
 from yolo_jax.training.devices import Step
 from yolo_jax.training.launch import Run
+from yolo_jax.training.losses import settings_taken
 from yolo_jax.training.run_folder import read_log
 from yolo_jax.weights.saved import replace_file
 
@@ -37,7 +40,11 @@ def compare(variants: Mapping[str, Config], seeds: Sequence[int], out: epath.Pat
             if getattr(config, setting) != getattr(first, setting):
                 raise UserError(f"The variant '{name}' changes {setting}, which all variants must share.")
 
-    first_runs = {name: Run(dataclasses.replace(config, seed=seeds[0])) for name, config in variants.items()}
+    variants, first_runs = _without_others_settings(variants), {}
+    for name, config in variants.items():
+        with naming_variant(name):
+            first_runs[name] = Run(dataclasses.replace(config, seed=seeds[0]))
+    side_effects = _side_effects(variants, {name: run.config for name, run in first_runs.items()})
     if len({run.inputs["validation data"] for run in first_runs.values()}) > 1:
         raise UserError("The variants are validated on different images, so their scores can't be compared.")
     trials: dict[str, list[Trial]] = {name: [] for name in variants}
@@ -55,11 +62,46 @@ def compare(variants: Mapping[str, Config], seeds: Sequence[int], out: epath.Pat
             )
             trials[name].append(_see_through(run, folder, steps))
 
-    rows = summarise(trials)
+    rows = [row._replace(side_effects=side_effects[row.name]) for row in summarise(trials)]
     replace_file(out / "table.md", to_markdown(rows).encode())
     replace_file(out / "table.csv", to_csv(rows).encode())
     save_comparison_curves(out / "curves.png", trials)
     return rows
+
+
+@contextlib.contextmanager
+def naming_variant(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{name}: {error}") from error
+
+
+def _without_others_settings(variants: Mapping[str, Config]) -> dict[str, Config]:
+    """A plug-in's setting that is given to all goes to those that take it."""
+    taken, first = {}, next(iter(variants.values())).loss.settings
+    for name, config in variants.items():
+        with naming_variant(name):
+            taken[name] = settings_taken(config.loss)
+
+    def keep_own(name: str, loss: Loss) -> Loss:
+        others = {key for key in set().union(*taken.values()) - taken[name] if loss.settings.get(key) == first.get(key)}
+        return dataclasses.replace(loss, settings={key: x for key, x in loss.settings.items() if key not in others})
+
+    return {name: dataclasses.replace(config, loss=keep_own(name, config.loss)) for name, config in variants.items()}
+
+
+def _side_effects(asked: Mapping[str, Config], resolved: Mapping[str, Config]) -> dict[str, str]:
+    """The `auto` settings that came out differently from the baseline's."""
+
+    def changes(configs: Mapping[str, Config], name: str) -> dict[str, str]:
+        base, own = (flatten(dataclasses.asdict(each)) for each in (next(iter(configs.values())), configs[name]))
+        return {key: f"{key} from {base.get(key)} to {own[key]}" for key in own if base.get(key) != own[key]}
+
+    return {
+        name: "; ".join(text for key, text in changes(resolved, name).items() if key not in changes(asked, name))
+        for name in asked
+    }
 
 
 def _see_through(run: Run, folder: epath.Path, steps: dict[str, Step]) -> Trial:

@@ -42,7 +42,8 @@ def _curves(trial: Trial) -> dict[str, Curve]:
     curves: dict[str, Curve] = defaultdict(dict)
     for line in trial.lines:
         for name, value in flatten(line).items():
-            if name not in NOT_PLOTTED:
+            # The first line's pace includes the compilation.
+            if name not in NOT_PLOTTED and not (name.endswith("per_second") and line is trial.lines[0]):
                 curves[name][line["epoch"]] = value
     return dict(curves)
 
@@ -55,6 +56,7 @@ def _band(axes: Axes, curves: Iterable[Curve], index: int) -> Axes:
     if epochs := sorted(values):
         means, margins = np.transpose([interval(values[epoch]) for epoch in epochs])
         margins[np.isinf(margins)] = 0
+        axes.locator_params("x", integer=True)
         axes.plot(epochs, means, color=f"C{index}", marker=".")
         axes.fill_between(epochs, means - margins, means + margins, color=f"C{index}", alpha=0.15, linewidth=0)
     return axes

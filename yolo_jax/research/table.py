@@ -34,6 +34,7 @@ class Row(NamedTuple):
     difference: Interval | None  # in the main metric, over the seeds that both it and the baseline finished
     seconds: float | None
     verdict: str
+    side_effects: str = ""  # settings that differ from the baseline's only because they follow from others
 
 
 def summarise(trials: Mapping[str, Sequence[Trial]]) -> list[Row]:
@@ -48,6 +49,10 @@ def summarise(trials: Mapping[str, Sequence[Trial]]) -> list[Row]:
         differences = [own[seed] - base[seed] for seed in own if seed in base]
         diverged = [each.seed for each in trials[name] if each.diverged]
         verdict = _verdict(differences) if rows else "baseline"
+        if differences and not any([*own.values(), *base.values()]):
+            verdict = "neither learned anything"
+        if skipped := sum(line.get("skipped", 0) for each in runs for line in each.lines):
+            verdict += f"; {skipped} updates were not finite, and were skipped"
         if diverged:  # its other seeds are survivors, and would flatter it
             verdict = f"diverged in {len(diverged)} of {len(trials[name])} runs"
         seconds = statistics.median(each.seconds for each in runs) if runs else None
@@ -77,8 +82,7 @@ def to_markdown(rows: Sequence[Row]) -> str:
     for row in rows:
         cost = f"{row.seconds:.0f} s" if row.seconds else ""
         cost += f" ({row.seconds / base.seconds:.2f}×)" if row.seconds and base.seconds and row is not base else ""
-        name = re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(row.name.split()))
-        table.append([name, *map(shown, _intervals(row)), shown(row.difference, "+"), row.verdict, cost])
+        table.append([_escaped(row.name), *map(shown, _intervals(row)), shown(row.difference, "+"), row.verdict, cost])
     seeds = len(next(iter(base.scores.values()))) + len(base.diverged)
     notes = (
         f"Scores are the last epoch's, as means over {seeds} seed{'s' * (seeds > 1)} with {CONFIDENCE:.0%} intervals. "
@@ -90,6 +94,9 @@ def to_markdown(rows: Sequence[Row]) -> str:
             f"\nIf none of these {len(rows) - 1} variants mattered, one would still be called better or worse up to "
             f"{1 - CONFIDENCE ** (len(rows) - 1):.0%} of the time."
         )
+    notes += "".join(
+        "\n" + _escaped(f"{row.name} also changes {row.side_effects}.") for row in rows if row.side_effects
+    )
     return "".join(f"| {' | '.join(cells)} |\n" for cells in table) + f"\n{notes}\n"
 
 
@@ -105,6 +112,10 @@ def to_csv(rows: Sequence[Row]) -> str:
         name = "'" * row.name.lstrip().startswith(tuple("=+-@")) + row.name  # a spreadsheet would run it
         writer.writerow([name, *values, row.verdict, row.seconds, *map(row.scores[metrics[0]].get, seeds)])
     return text.getvalue()
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(text.split()))
 
 
 def _intervals(row: Row) -> list[Interval | None]:

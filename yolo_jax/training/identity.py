@@ -13,7 +13,8 @@ import numpy as np
 from yolo_jax.data.example import Split
 
 SAMPLED_IMAGES = 16
-MAX_DEPTH = 8
+MAX_DEPTH = 12
+_MARKS = ("update", "initial_state", "gain")
 
 
 def digest(parts: Iterable[Any]) -> str:
@@ -32,7 +33,8 @@ def identify_split(split: Split) -> str:
 
 
 def name_of(part: Any) -> str:
-    part = getattr(part, "func", part)  # of a functools.partial
+    while isinstance(part, functools.partial):
+        part = part.func
     return getattr(part, "__name__", type(part).__name__)
 
 
@@ -59,7 +61,7 @@ def _members(value: Any) -> list[Any]:
     if isinstance(value, dict):
         return [item for pair in value.items() for item in pair]
     if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
+        return [value.func, value.args, value.keywords, *map(vars(value).get, _MARKS)]
     if isinstance(value, types.MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, types.CodeType):
@@ -78,7 +80,7 @@ def _members(value: Any) -> list[Any]:
             sorted(referred.items()),
         ]
     if isinstance(value, type):
-        return [vars(value).get(name) for name in ("__call__", "update", "initial_state", "gain")]
+        return [inspect.getattr_static(value, name, None) for name in ("__call__", *_MARKS)]
     if callable(value) or dataclasses.is_dataclass(value):
         return [type(value), getattr(value, "__dict__", None)]
     return []

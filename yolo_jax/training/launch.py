@@ -142,5 +142,8 @@ def _identify(setup: Setup, parts: dict[str, Any]) -> dict[str, str | None]:
         "weights": digest(jax.tree.leaves(weights.variables)) if weights else None,
         "cfg": spec.cfg and digest([repr(read_graph(spec.cfg))]),
         **{f"{role}=": parts.get(role) and identify_part(parts[role]) for role in (*KEYWORDS.values(), "model")},
-        **{f"the file of loss.{role}": f"{each.name} ({digest([each.text])})" for role, each in setup.sources.items()},
+        **{
+            f"the file of loss.{role}": f"{', '.join(each)} ({digest(each.values())})"
+            for role, each in setup.sources.items()
+        },
     }

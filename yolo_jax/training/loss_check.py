@@ -28,9 +28,8 @@ ROLES = {
     "objectness": "objectness loss",
     "classes": "class loss",
 }
-BOX_PAIRS: dict[
-    str, tuple[list[float], list[float]]
-] = {  # predicted, target. A target always has an area; a prediction's can round to nothing
+# Predicted and target. A target always has an area; a prediction's can round to nothing.
+BOX_PAIRS: dict[str, tuple[list[float], list[float]]] = {
     "overlapping boxes": ([0, 0, 2, 3], [1, 1, 4, 3.5]),
     "identical boxes": ([1, 1, 3, 4], [1, 1, 3, 4]),
     "boxes with one centre": ([1, 1, 3, 3], [0, 0, 4, 4]),
@@ -76,7 +75,7 @@ class Unfit(Exception):
 
 
 def check_part(role: str, part: Any, levels: Sequence[Level] = ()) -> None:
-    """`levels` have the shapes of the model's output for one small image. A box or score loss needs none."""
+    """`levels` have the shapes of the model's output for one image. A box or score loss needs none."""
     files = _files_of(part)
     title = f"The {ROLES[role]} {attribute(part, '__name__', type(part).__name__)}"
 
@@ -99,11 +98,7 @@ def check_part(role: str, part: Any, levels: Sequence[Level] = ()) -> None:
                 lines = lines_behind_non_finite(lambda *inputs, name=name: getattr(attempt(*inputs), name), *arguments)
                 place = next((describe_line(*line) for line in lines if line[0] in files), "")
                 when = " at the start of the run" * (not progress)
-                raise fail(
-                    f"gives a {name} that is not finite{when}. {KEEP_ABOVE_ZERO}",
-                    case,
-                    place,
-                )
+                raise fail(f"gives a {name} that is not finite{when}. {KEEP_ABOVE_ZERO}", case, place)
         if role == "assigner" and (problem := _misplaced(outcome.value, levels, case.target)):
             raise fail(problem, case)
         outcomes.append(outcome)
@@ -119,6 +114,9 @@ def check_part(role: str, part: Any, levels: Sequence[Level] = ()) -> None:
             other = compiled(case.predicted, case.target._replace(boxes=boxes), np.float32(PROGRESSES[0]))
             if not np.allclose(other.value, outcome.value, rtol=1e-5):
                 raise fail("changes with the boxes in the padding. Mask them with `truths.valid`.", case)
+    if role != "assigner" and (case := _depends_on_batch(role, part, cases)):
+        remedy = "Give totals and counts that add up over images" if role == "kind" else "Keep a mean as state instead"
+        raise fail(f"depends on the rest of the batch, and so on the padding and the devices. {remedy}.", case)
 
 
 def _attempt(role: str, part: Any, predicted: Any, target: Any, progress: Any) -> Outcome:
@@ -140,6 +138,24 @@ def _attempt(role: str, part: Any, predicted: Any, target: Any, progress: Any) -
     else:
         (value, report), gradient = jax.value_and_grad(run, has_aux=True)(predicted)
     return Outcome(value, gradient, report, next_state(part, state, means_of(report)))
+
+
+def _depends_on_batch(role: str, part: Any, cases: Sequence[Case]) -> Case | None:
+    """Two inputs in one batch must give what they give on two devices."""
+
+    def result(predicted: Any, target: Any) -> Any:
+        state = initial_state(part)
+        if role == "kind":
+            return optax.tree.sum(reduce_terms(call_part(part, predicted, target, progress=0.5, state=state), "half"))
+        return Calls({role: part}, 0.5, {role: state}).values(role, predicted, target, jnp.ones(()))
+
+    one, other = cases[0], cases[-1]
+    apart = jax.tree.map(lambda *pair: np.stack(pair), one[1:], other[1:])
+    joined = jax.tree.map(lambda x: np.concatenate(x)[None], apart)
+    on_devices = jax.jit(jax.vmap(result, axis_name="half"))
+    if np.allclose(on_devices(*apart).ravel(), on_devices(*joined).ravel(), rtol=1e-3):
+        return None
+    return Case(f"{one.description}; together with {other.description}", *joined)
 
 
 def _cases(role: str, levels: Sequence[Level]) -> Iterator[Case]:
@@ -180,7 +196,9 @@ def _checked_terms(terms: Any) -> Mapping[str, Term | Statistic]:
 def _checked_matches(matches: Any, levels: Sequence[Level]) -> Sequence[Matches]:
     if not isinstance(matches, Sequence) or [type(each) for each in matches] != [Matches] * len(levels):
         raise Unfit(f"must give a list of {len(levels)} Matches, one for each level.")
-    for found in matches:
+    for level, found in zip(levels, matches, strict=True):
+        if found.ignored is not None and found.ignored.shape != level.slots.shape[:2]:
+            raise Unfit(f"must give `ignored` the shape (batch, slots), {level.slots.shape[:2]}.")
         shapes = [
             found.slots.shape,
             found.weights.shape,
@@ -200,6 +218,8 @@ def _misplaced(matches: Sequence[Matches], levels: Sequence[Level], truths: Trut
             return "gives a negative weight."
         if ((found.slots < 0) | (found.slots >= count))[positive].any():
             return f"matches a slot outside the {count} at stride {level.stride}. Clip cells to the grid."
+        if (found.boxes[positive] > 2 * max(level.grid)).any():
+            return "gives target boxes far outside the grid. They are in cells: divide pixels by `level.stride`."
         if not truths.valid[0, np.clip(found.truths[positive], 0, CAPACITY - 1)].all():
             return "matches padding. Give it the weight 0, as `Matches.of` does."
     return None
@@ -207,8 +227,10 @@ def _misplaced(matches: Sequence[Matches], levels: Sequence[Level], truths: Trut
 
 def _code_of(part: Any) -> Iterator[Any]:
     """Its own functions, and those of the parts that it is made of."""
-    part = inspect.unwrap(part.func if isinstance(part, functools.partial) else part)
-    functions = [part, inspect.getattr_static(part, "__call__", None), attribute(part, "update")]
+    update = attribute(part, "update")
+    while isinstance(part, functools.partial):
+        part = part.func
+    functions = [part := inspect.unwrap(part), inspect.getattr_static(part, "__call__", None), update]
     yield from (each.__code__ for each in functions if hasattr(each, "__code__") and not _is_ours(each))
     for inner in getattr(part, "parts", {}).values():
         yield from _code_of(inner)

@@ -8,6 +8,7 @@ from yolo_jax.config import LOSS_PARTS, Loss, is_plugin
 from yolo_jax.errors import UserError
 from yolo_jax.losses import (
     LIGHTNET,
+    Assigner,
     DetectionLoss,
     Yolov2Loss,
     Yolov4Loss,
@@ -16,14 +17,17 @@ from yolo_jax.losses import (
     assign_by_anchor_iou,
     assign_by_side_ratio,
 )
-from yolo_jax.training.plugin_files import Source, load_parts
+from yolo_jax.training.plugin_files import Source, load_parts, settings_taken_by
 
 KEYWORDS = {"kind": "loss", "box": "box_loss", "assigner": "assigner"}  # of `train`, by the setting that each replaces
+_OF_BUILT_IN_LOSSES = ("box_gain", "objectness_gain", "class_gain", "label_smoothing")
 
 
 class BuiltLoss(NamedTuple):
     loss: DetectionLoss
-    users: dict[str, Any]  # the parts that are the user's, by their settings' names within `loss`
+    users: dict[
+        str, Any
+    ]  # the parts that are the user's or have the user's settings, by their settings' names within `loss`
     sources: dict[str, Source]  # of those that came from files
 
 
@@ -39,6 +43,7 @@ def build_loss(settings: Loss, run_images: int, passed: Mapping[str, Any] | None
     if is_plugin(settings.kind) or "kind" in given:
         idle = [f"`{KEYWORDS[role]}`" for role in given if role != "kind"]
         idle += [f"loss.{role} {name}" for role, name in names.items() if role != "kind"]
+        idle += [f"loss.{name}" for name in _OF_BUILT_IN_LOSSES if getattr(settings, name) != getattr(Loss, name)]
         if idle:
             raise UserError(
                 f"Your loss replaces the whole loss, so {' and '.join(idle)} would not be used. Leave it out."
@@ -46,18 +51,40 @@ def build_loss(settings: Loss, run_images: int, passed: Mapping[str, Any] | None
     if not is_plugin(settings.kind):
         names.pop("kind", None)
 
-    parts, sources = load_parts({role: name for role, name in names.items() if role not in given}, settings.settings)
+    named = {role: name for role, name in names.items() if role not in given}
+    parts, sources, given_settings = load_parts(named, settings.settings)
     parts |= given
-    users = {role: part for role, part in parts.items() if role in sources or role in given}
+    users = {role: part for role, part in parts.items() if role in {*sources, *given, *given_settings}}
     return BuiltLoss(parts.get("kind") or _composed(settings, run_images, parts, "box" in users), users, sources)
+
+
+def settings_taken(settings: Loss) -> set[str]:
+    """The keys of `loss.settings` that its named parts have a use for."""
+    names = [getattr(settings, role) for role in LOSS_PARTS if role != "kind" or is_plugin(settings.kind)]
+    return settings_taken_by(name for name in names if name != "auto")
+
+
+def _assigner(settings: Loss, chosen: Assigner | None) -> Assigner:
+    """A built-in one follows the recipe's thresholds, whether it was named or is the loss's own."""
+    thresholds: dict[Assigner, dict[str, Any]] = {
+        assign_by_side_ratio: {"limit": settings.anchor_ratio},
+        assign_by_anchor_iou: {"anchor_iou": settings.anchor_iou, "ignore_iou": settings.ignore_iou},
+        assign_best_anchor: {"ignore_iou": settings.ignore_iou},
+    }
+    own: dict[str, Assigner] = {"yolov5": assign_by_side_ratio, "yolov4": assign_by_anchor_iou}
+    chosen = chosen or own.get(settings.kind, assign_best_anchor)
+    for assigner, keywords in thresholds.items():
+        if assigner is getattr(chosen, "func", chosen):
+            return partial(chosen, **keywords | getattr(chosen, "keywords", {}))
+    return chosen
 
 
 def _composed(settings: Loss, run_images: int, parts: Mapping[str, Any], users_box_loss: bool) -> DetectionLoss:
     if settings.box_update == "darknet" and (settings.kind != "yolov4" or settings.box != "ciou" or users_box_loss):
         raise UserError("Darknet's box update is for YOLOv4's loss with CIoU. Use --loss.box-update gradient.")
-    assigner = parts.get("assigner")
     shared: dict[str, Any] = {
         "box_loss": parts["box"],
+        "assigner": _assigner(settings, parts.get("assigner")),
         "class_loss": parts.get("classes"),
         "box_gain": None if settings.box_gain == "auto" else settings.box_gain,
         "objectness_gain": settings.objectness_gain,
@@ -66,18 +93,16 @@ def _composed(settings: Loss, run_images: int, parts: Mapping[str, Any], users_b
     }
     shared |= {"objectness_loss": parts["objectness"]} if "objectness" in parts else {}
     if settings.kind == "yolov5":
-        return Yolov5Loss(assigner=assigner or partial(assign_by_side_ratio, limit=settings.anchor_ratio), **shared)
-    ignore_iou, shared["size_limit"] = float(settings.ignore_iou), settings.size_limit
+        return Yolov5Loss(**shared)
+    shared["size_limit"] = settings.size_limit
     if settings.kind == "yolov4":
         return Yolov4Loss(
-            assigner=assigner or partial(assign_by_anchor_iou, anchor_iou=settings.anchor_iou, ignore_iou=ignore_iou),
             darknet_update=settings.box_update == "darknet",
             max_delta=settings.max_delta,
             average_classes=settings.anchor_iou < 1,
             **shared,
         )
     return Yolov2Loss(
-        assigner=assigner or partial(assign_best_anchor, ignore_iou=ignore_iou),
         object_weight=settings.object_weight,
         rescore=settings.rescore,
         prior_until=int(settings.prior_images) / run_images,

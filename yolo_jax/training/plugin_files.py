@@ -4,10 +4,11 @@ import functools
 import importlib.util
 import inspect
 import linecache
+import pathlib
 import sys
 import traceback
 import types
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from etils import epath
@@ -33,21 +34,24 @@ BUILT_IN: dict[str, Any] = {
 }
 
 
-class Source(NamedTuple):
-    """A user's file, as it was run."""
-
-    name: str
-    text: str
+Source = dict[str, str]  # the text of a user's file as it was run, and then of its neighbours that it imports, by name
 
 
 class NamedParts(NamedTuple):
     parts: dict[str, Any]  # by setting, ready to call
     sources: dict[str, Source]  # of those that are the user's
+    given_settings: set[str]  # those that got some
+
+
+def settings_taken_by(names: Iterable[str]) -> set[str]:
+    return {
+        keyword for name in names for keyword in _keywords(_from_file(name)[0] if is_plugin(name) else BUILT_IN[name])
+    }
 
 
 def load_parts(names: Mapping[str, str], settings: Mapping[str, Any]) -> NamedParts:
     """Each part gets those of the `settings` that it has a keyword for. The results have the keys of `names`."""
-    loaded, known = NamedParts({}, {}), set[str]()
+    loaded, known = NamedParts({}, {}, set()), set[str]()
     for setting, name in names.items():
         if is_plugin(name):
             found, loaded.sources[setting] = _from_file(name)
@@ -59,6 +63,7 @@ def load_parts(names: Mapping[str, str], settings: Mapping[str, Any]) -> NamedPa
             if parameter.default is parameter.empty and keyword not in settings:
                 raise UserError(f"{name} needs '{keyword}'. Give it as --loss.settings {keyword}=VALUE.")
         own = {keyword: json_or_text(settings[keyword]) for keyword in keywords if keyword in settings}
+        loaded.given_settings.update([setting] if own else [])
         try:
             is_class = isinstance(found, type)
             loaded.parts[setting] = found(**own) if is_class else functools.partial(found, **own) if own else found
@@ -92,28 +97,34 @@ def _from_file(reference: str) -> tuple[Any, Source]:
         raise UserError(f"{reference}: there is no file {path}. Check its path.")
     try:
         text = importlib.util.decode_source(path.read_bytes())
-        module = _run(str(path), text)
+        module, neighbours = _run(str(path), text)
     except Exception as error:
         raise UserError(f"{path} can't be imported. {describe_failure(error)}") from error
     if not callable(found := getattr(module, name, None)):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         raise UserError(f"{path} has no function or class '{name}'. {suggest(name, own, f'It has {own}.')}")
-    return found, Source(path.name, text)
+    return found, {path.name: text, **neighbours}
 
 
-@functools.cache
-def _run(filename: str, text: str) -> types.ModuleType:
-    """From the text, so that the run's copy is what ran, and nothing is written beside the file."""
+def _run(filename: str, text: str) -> tuple[types.ModuleType, Source]:
+    """From the text, so that the run's copy is what ran. Its imports are forgotten: another's may share a name."""
     module = types.ModuleType(f"plugin_{digest([filename, text])}")
     module.__file__, sys.modules[module.__name__] = filename, module
     linecache.cache[filename] = len(text), None, text.splitlines(keepends=True), filename
     _RUN_FILES.add(filename)
-    sys.path.insert(0, folder := str(epath.Path(filename).parent))  # as for a script: it may import its neighbours
+    folder, before, neighbours = pathlib.Path(filename).absolute().parent, set(sys.modules), {}
+    sys.path.insert(0, str(folder))  # as for a script
     try:
         exec(compile(text, filename, "exec"), vars(module))
     finally:
-        sys.path.remove(folder)
-    return module
+        sys.path.remove(str(folder))
+        for name in sorted(sys.modules.keys() - before):
+            path, top = pathlib.Path(getattr(sys.modules[name], "__file__", None) or ""), name.partition(".")[0]
+            if top != "yolo_jax" and path.suffix == ".py" and path.with_suffix("").is_relative_to(folder / top):
+                neighbours[str(path.relative_to(folder))] = importlib.util.decode_source(path.read_bytes())
+                _RUN_FILES.add(str(path))
+                del sys.modules[name]
+    return module, neighbours
 
 
 def _keywords(found: Any) -> dict[str, inspect.Parameter]:

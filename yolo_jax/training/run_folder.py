@@ -47,8 +47,9 @@ class RunFolder:
     def keep_copies(self, sources: Mapping[str, Source]) -> None:
         """Each part has a folder, as two files may have one name."""
         for role, source in sources.items():
-            (self.path / "plugins" / role).mkdir(parents=True, exist_ok=True)
-            replace_file(self.path / "plugins" / role / source.name, source.text.encode())
+            for name, text in source.items():
+                (self.path / "plugins" / role / name).parent.mkdir(parents=True, exist_ok=True)
+                replace_file(self.path / "plugins" / role / name, text.encode())
 
     def rewind_log(self, step: int) -> None:
         """Keep the lines up to a checkpoint's step. Later ones will be written again."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -42,7 +41,6 @@ from yolo_jax.weights import Weights
 
 logger = logging.getLogger(__name__)
 
-CHECKED_SIDE = 64  # of the image that a user's loss is tried on
 CROP_ROOM = 1.5  # a classifier's canvas is this much larger than its input, so that a crop stays sharp
 
 
@@ -100,16 +98,15 @@ def set_up(
         return Setup(classification, optimiser, devices, origin, weights, {})
     passed = {"loss": loss, "box_loss": box_loss, "assigner": assigner}
     built = build_loss(config.loss, optimiser.steps * sampler.update_size, passed)
-    _check_loss(built, config, network, spec)
+    _check_loss(built, config, network, min(sizes))
     detection = DetectionObjective(network, augment, built.loss, diagnosing=config.diagnose)
     task = DetectionTask(detection, loader, validation, spec, config, model)
     return Setup(task, optimiser, devices, origin, weights, built.sources)
 
 
-def _check_loss(built: BuiltLoss, config: Config, network: nn.Module, spec: ModelSpec) -> None:
+def _check_loss(built: BuiltLoss, config: Config, network: nn.Module, side: int) -> None:
     if not built.users and config.loss.classes == "auto":
         return
-    side = math.lcm(CHECKED_SIDE, spec.traits.stride)
     image = np.zeros((1, side, side, 3), np.float32)
     levels, _ = jax.eval_shape(lambda: network.init_with_output(jax.random.key(0), image, train=False))
     if config.loss.classes != "auto" and levels[0].softmax:
