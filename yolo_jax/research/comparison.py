@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 from etils import epath
 
 from yolo_jax.config import Config, Loss
@@ -48,19 +49,16 @@ def compare(variants: Mapping[str, Config], seeds: Sequence[int], out: epath.Pat
     if len({run.inputs["validation data"] for run in first_runs.values()}) > 1:
         raise UserError("The variants are validated on different images, so their scores can't be compared.")
     trials: dict[str, list[Trial]] = {name: [] for name in variants}
-    steps: dict[str, Step] = {}
-    for seed in seeds:
-        for name, config in variants.items():
-            logger.info(
-                "Run %d of %d: %s, seed %d", sum(map(len, trials.values())) + 1, len(seeds) * len(variants), name, seed
-            )
+    for name, config in variants.items():
+        steps: dict[str, Step] = {}
+        label = re.sub(r"[^a-zA-Z0-9.]+", "-", name)[:80].strip(".-")
+        for seed in seeds:
+            number = sum(map(len, trials.values())) + 1
+            logger.info("Run %d of %d: %s, seed %d", number, len(seeds) * len(variants), name, seed)
             run = first_runs.pop(name, None) or Run(dataclasses.replace(config, seed=seed))
-            folder = (
-                out
-                / "runs"
-                / f"{re.sub(r'[^a-zA-Z0-9.]+', '-', name)[:80].strip('.-')}-seed{seed}-{run.fingerprint(name)}"
-            )
-            trials[name].append(_see_through(run, folder, steps))
+            trials[name].append(_see_through(run, out / "runs" / f"{label}-seed{seed}-{run.fingerprint(name)}", steps))
+        if steps:
+            jax.clear_caches()  # on a CPU, some 18 compiled steps use up the memory maps that Linux allows
 
     rows = [row._replace(side_effects=side_effects[row.name]) for row in summarise(trials)]
     replace_file(out / "table.md", to_markdown(rows).encode())
