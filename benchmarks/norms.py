@@ -14,6 +14,7 @@ NORMS = {
     "BN, 4 × 2": SMALL,
     "CmBN, 4 × 2": [*SMALL, "--norm.kind", "cmbn"],
     "CBN, 4 × 2": [*SMALL, "--norm.kind", "cbn"],
+    "CBN, 4 × 2, window 8": [*SMALL, "--norm.kind", "cbn", "--norm.window", 8],
 }
 
 

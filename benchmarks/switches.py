@@ -2,6 +2,7 @@
 
 import argparse
 import statistics
+import subprocess
 import sys
 import time
 import typing
@@ -18,6 +19,7 @@ from yolo_jax.training.devices import parallel_step, replicate
 from yolo_jax.training.setup import set_up
 
 BASE = {"image_size": 320, "batch_size": 8, "accumulate": 2, "epochs": 100}
+SETTINGS_AT_ONCE = 3
 VALUES = {
     "norm.kind": ["cmbn", "cbn"],
     **{f"augment.{name}": [1] for name in ("sat", "mixup", "cutmix", "cutout")},
@@ -62,6 +64,11 @@ def main() -> None:
     parser.add_argument("--settings", nargs="+", choices=VALUES, default=list(VALUES))
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
+    if len(arguments.settings) > SETTINGS_AT_ONCE:  # some 18 compiled steps use up the memory maps that Linux allows
+        for start in range(0, len(arguments.settings), SETTINGS_AT_ONCE):
+            some = arguments.settings[start : start + SETTINGS_AT_ONCE]
+            subprocess.run([sys.executable, __file__, f"--rounds={arguments.rounds}", "--settings", *some], check=True)
+        return
     restart_with_huge_pages()
     use_a_device_per_core()
     plain = Trial({})

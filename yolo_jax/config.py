@@ -86,10 +86,7 @@ class Norm(Settings):
     ] = "bn"
     epsilon: Annotated[Positive, "added to the variance"] = 1e-3
     momentum: Annotated[BelowOne | Auto, "weight of the old running statistics"] = "auto"
-    window: Annotated[
-        Annotated[int, Interval(ge=1, le=64)] | Auto,
-        "CBN: mini-batches, the present one too; auto is 16 images, in 2 to 8",
-    ] = "auto"
+    window: Annotated[int, Interval(ge=1, le=64), "CBN: mini-batches, the present one too; over 2 can be unstable"] = 2
     burn_in: Annotated[BelowOne, "CBN: share of the run that is plain BN"] = 0.25
 
 

@@ -57,7 +57,7 @@ class CrossIterationNorm(BatchNorm):
     they are used as they were. Gradients and running statistics come from the present mini-batch alone.
     """
 
-    window: int = 4
+    window: int = 2
     burn_in: float = 0.0  # share of the run in which it is plain BN
 
     @nn.nowrap

@@ -55,7 +55,7 @@ def build_model(
 
 def _norm_layer(norm: Norm) -> Callable[..., nn.Module]:
     if norm.kind == "cbn":
-        return partial(CrossIterationNorm, window=int(norm.window), burn_in=float(norm.burn_in))
+        return partial(CrossIterationNorm, window=norm.window, burn_in=float(norm.burn_in))
     return CrossMiniBatchNorm if norm.kind == "cmbn" else BatchNorm
 
 

@@ -18,7 +18,6 @@ NOMINAL = {
 # At its full rate, Adam wipes out trained features within a few updates. New classes need them to move more.
 BODY_RATE_FOR_KNOWN_CLASSES, BODY_RATE_FOR_NEW_CLASSES = 0.05, 0.3
 PRIOR_IMAGES, SIZE_LIMIT = 12_800, 4.0
-CBN_IMAGES, LONGEST_WINDOW = 16, 8
 NORM_SHARE = 0.1
 NORM_MEMORY = 1 / 0.03  # mini-batches: YOLOv5's momentum of 0.97
 
@@ -53,8 +52,6 @@ def resolve_auto(
         ema_decay=_decay_over(min(nominal.ema_updates / ratio, EMA_SHARE * steps)),
     )
     norm = _fill(config.norm, momentum=_decay_over(min(NORM_MEMORY, NORM_SHARE * steps * config.accumulate)))
-    if norm.kind == "cbn":
-        norm = _fill(norm, window=min(max(math.ceil(CBN_IMAGES / config.batch_size), 2), LONGEST_WINDOW))
     augment = config.augment.for_task(config.task)
     augment = augment if augment.mixup else dataclasses.replace(augment, mixup_alpha="auto")
     loss = config.loss
