@@ -27,6 +27,13 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def spare_memory_maps():
+    """Compiled programs hold thousands each, and Linux allows a process 65,530."""
+    if (maps := Path("/proc/self/maps")).exists() and maps.read_text().count("\n") > 30_000:
+        jax.clear_caches()
+
+
 @pytest.fixture(scope="module")
 def quick_compilation():
     """For modules that compile large programs and hardly run them: it halves the one, and slows the other fivefold."""

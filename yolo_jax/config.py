@@ -236,6 +236,10 @@ class Config(Settings):
     seed: Annotated[int, Interval(ge=0, lt=2**31), "of the weights, the order of the data and the augmentation"] = 0
     precision: Annotated[Precision, "of activations; auto is bfloat16 on GPUs and TPUs"] = "auto"
     validate_every: Annotated[Count, "epochs between validations"] = 1
+    save_every: Annotated[Count | Auto, "updates between checkpoints; auto is an epoch"] = "auto"
+    save_seconds: Annotated[Positive, "also save whenever this long has passed"] = 300.0
+    rematerialise: Annotated[bool, "compute each conv block again in the backward pass, to save memory"] = False
+    profile: Annotated[bool, "write a trace of five updates to the run's folder"] = False
     diagnose: Annotated[bool, "also log each term's gradient norm and the matches, and draw an assignment"] = False
     metric: Annotated[Metric, "of a detector's validation"] = "coco"
     model: Model = Model()

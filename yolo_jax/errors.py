@@ -1,4 +1,4 @@
-"""The one kind of error that the command prints without a traceback."""
+"""The errors that the command prints without a traceback."""
 
 import difflib
 
@@ -9,6 +9,17 @@ class UserError(Exception):
 
 class Diverged(UserError):
     """Training stopped, because its updates were no longer finite."""
+
+
+class BucketError(Exception):
+    """A bucket failed, or refused. That says nothing about the file, which is not to be taken for a bad one."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0].rstrip('.')}. Check the bucket and your access to it, and run the same command again."
+
+
+class Stopped(KeyboardInterrupt):
+    """SIGTERM or Ctrl-C ended a job, after it had saved its work. Its argument is the signal's number."""
 
 
 def suggest(key: str, known: list[str], otherwise: str = "--help lists the settings.") -> str:

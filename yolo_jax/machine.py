@@ -9,6 +9,10 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def cache_folder() -> pathlib.Path:
-    """For what can be made again: compilations, label indexes and the demo's data."""
+def local_cache() -> pathlib.Path:
     return pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "yolo_jax"
+
+
+def cache_folder() -> str:
+    """For what can be made again: compilations and label indexes. It may be in a bucket, to outlive the machine."""
+    return os.path.expanduser(os.environ.get("YOLO_JAX_CACHE") or local_cache())

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import dataclasses
 import functools
 import importlib.resources
 import json
@@ -16,6 +15,7 @@ from etils import epath
 
 from yolo_jax.config import LOSS_PARTS, Config, is_plugin, leaf_settings
 from yolo_jax.errors import UserError, suggest
+from yolo_jax.storage import absolute, to_path
 
 T = TypeVar("T")
 
@@ -98,11 +98,6 @@ def as_flag(key: str, value: Any) -> str:
     return f"--{'no-' * (not value)}{name}" if isinstance(value, bool) else f"--{name} {value}"
 
 
-def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
-    before, after = flatten(dataclasses.asdict(old)), flatten(dataclasses.asdict(new))
-    return {key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)}
-
-
 def json_or_text(value: Any) -> Any:
     """A value of no declared type, as JSON or Python writes it. YAML leaves 1e-3 a text, and so does a flag."""
     for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
@@ -145,8 +140,8 @@ def _read_recipe(name: str, folder: epath.Path, children: tuple[epath.Path, ...]
 
 def _find_recipe(name: str, folder: epath.Path, children: tuple[epath.Path, ...]) -> epath.Path:
     """A file is looked for beside the recipe that extends it, and then among the built-in recipes."""
-    for path in (folder / epath.Path(name).expanduser(), BUILT_IN / f"{name.removesuffix('.yaml')}.yaml"):
-        if path.exists() and not path.is_dir() and path.resolve() not in [child.resolve() for child in children]:
+    for path in (folder / to_path(name), BUILT_IN / f"{name.removesuffix('.yaml')}.yaml"):
+        if path.exists() and not path.is_dir() and absolute(path) not in map(absolute, children):
             return path
     place = f"{children[-1]}: extends: " if children else ""
     built_in = ", ".join(sorted(path.stem for path in BUILT_IN.glob("*.yaml")))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from jobs import log_of
 
 from yolo_jax.cli import main
 from yolo_jax.losses import BOX_LOSSES, l2_loss
@@ -96,10 +97,7 @@ def test_the_guides_examples(shapes, tmp_path, monkeypatch, capsys):
     table = Path("study/table.csv").read_text()
     base, mine, same, wild = csv.DictReader(io.StringIO(table))
     assert mine["variant"] == "loss.box=mine.py:rooted" and wild["verdict"] == "diverged in 2 of 2 runs"
-    logs = {
-        path.parent.name[:-9]: re.sub(r'"images_per_second": [\d.]+', "", path.read_text())
-        for path in Path().rglob("*.jsonl")
-    }
+    logs = {path.name[:-9]: log_of(path) for path in Path("study/runs").iterdir()}
     assert logs["baseline-seed1"] == logs["loss.box-mse-seed1"] != logs["baseline-seed0"]
     assert logs["baseline-seed1"] != logs["loss.box-mine.py-rooted-seed1"]
     assert (same["difference"], base["verdict"]) == ("0.0", "baseline")

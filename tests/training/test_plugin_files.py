@@ -2,16 +2,15 @@ import base64
 import json
 import textwrap
 
-import jax
 import numpy as np
 import pytest
+from jobs import stopping_after
 from samples import assert_close, three_convs
 
 import yolo_jax
 from yolo_jax.errors import UserError
 from yolo_jax.losses import ciou_loss, with_gain
 from yolo_jax.losses.box import default_gain
-from yolo_jax.training.checkpoints import Checkpoints
 from yolo_jax.training.plugin_files import load_parts
 from yolo_jax.training.setup import set_up
 from yolo_jax.weights import read_weights
@@ -52,17 +51,11 @@ def test_a_built_in_loss_written_again_trains_alike(shapes, plugin, tmp_path):
 
 
 def test_state_is_the_same_across_a_resume_and_on_1_device(shapes, plugin, tmp_path, monkeypatch):
-    def save_one_epoch(self, checkpoint, save=Checkpoints.save):
-        if checkpoint.state.step > 2:
-            raise KeyboardInterrupt
-        save(self, checkpoint)
-
     settings = {"loss.box": plugin(STATEFUL), "loss.settings": {"power": 2}, "diagnose": True}
     whole = train(shapes, settings, tmp_path / "whole")
     assert 0.5 < whole[1][-1]["box/usual"] < 0.95 and (tmp_path / "whole/assignment.png").exists()
     assert whole[1][0].keys() >= {"gradient/box", "positives/stride 8", "match_iou", "unmatched"}
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Checkpoints, "save", save_one_epoch)
+    with stopping_after(3):
         train(shapes, settings, tmp_path / "broken")
 
     plugin(STATEFUL.replace("/ 2", "/ 3"))
@@ -71,7 +64,7 @@ def test_state_is_the_same_across_a_resume_and_on_1_device(shapes, plugin, tmp_p
     settings |= {"loss.box": f"{tmp_path}/broken/plugins/box/mine.py:mine", "loss.settings": {"power": "2"}}
     assert_close(train(shapes, settings, tmp_path / "broken"), whole, 0)
 
-    monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:1])
+    monkeypatch.setattr("yolo_jax.training.setup.choose_devices", lambda _, devices: devices[:1])
     assert_close(train(shapes, settings, tmp_path / "one"), whole)
 
     (tmp_path / "mine.py").unlink()

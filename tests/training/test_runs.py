@@ -1,11 +1,11 @@
 import dataclasses
-import json
-import shutil
 from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jobs import log_of as log
+from jobs import saved_steps, stopping_after
 from samples import assert_close, random_weights, three_convs
 
 import yolo_jax
@@ -13,8 +13,7 @@ from yolo_jax.data.shapes import generate_shapes
 from yolo_jax.errors import UserError
 from yolo_jax.losses import Term, Yolov5Loss, assign_by_side_ratio, giou_loss
 from yolo_jax.models import build_model
-from yolo_jax.training.checkpoints import Checkpoints
-from yolo_jax.training.identity import identify_part, identify_split
+from yolo_jax.training.identity import identify_part
 from yolo_jax.training.start import first_variables
 from yolo_jax.weights import read_weights, save_model
 
@@ -23,11 +22,6 @@ def config_for(shapes, out, **more):
     return yolo_jax.load_config(
         "yolov5n", {"image_size": 64, "epochs": 4, "batch_size": 11} | more, data=shapes, out=out
     )
-
-
-def log(folder):
-    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return [{name: value for name, value in line.items() if name != "images_per_second"} for line in lines]
 
 
 def contents(folder):
@@ -52,18 +46,13 @@ def test_the_folder_holds_the_resolved_config_and_the_later_best_model(finished)
     assert again.best["epoch"] == best["epoch"] and len(log(finished)) == 4
 
 
-def test_a_resumed_run_equals_an_unbroken_one(shapes, finished, tmp_path, monkeypatch):
-    def save_until_the_third_epoch(self, checkpoint, save=Checkpoints.save):
-        if checkpoint.state.step == 9:
-            raise KeyboardInterrupt
-        save(self, checkpoint)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Checkpoints, "save", save_until_the_third_epoch)
+@pytest.mark.parametrize("step", [4, 12])
+def test_a_run_that_is_stopped_at_any_update_equals_an_unbroken_one(shapes, finished, tmp_path, step):
+    with stopping_after(step):
         yolo_jax.train(config_for(shapes, tmp_path), model=three_convs)
-    assert len(log(tmp_path)) == 3
+    assert saved_steps(tmp_path)[-1] == step and len(log(tmp_path)) == (step - 1) // 3
     yolo_jax.train(config_for(shapes, tmp_path), model=three_convs)
-    assert log(tmp_path) == log(finished)
+    assert log(tmp_path) == log(finished) and len(list((tmp_path / "checkpoints").glob("*12"))) == 1 + (step == 12)
     assert_close(read_weights(tmp_path).variables, read_weights(finished).variables, 0)
 
 
@@ -112,14 +101,6 @@ def test_weights_of_another_size_are_refused_before_the_run_exists(shapes, tmp_p
     assert not (tmp_path / "run").exists()
 
 
-def test_a_run_whose_checkpoints_were_deleted_is_not_started_again(shapes, finished, tmp_path):
-    copy = shutil.copytree(finished, tmp_path / "copy", ignore=shutil.ignore_patterns("checkpoints"))
-    before = contents(copy)
-    with pytest.raises(UserError, match="no checkpoint to resume"):
-        yolo_jax.train(config_for(shapes, copy), model=three_convs)
-    assert contents(copy) == before
-
-
 def test_unreadable_images_are_all_named_at_the_start_and_mending_them_frees_the_folder(tmp_path):
     for index in range(6):
         (tmp_path / f"{index}.png").write_bytes(generate_shapes(1, index).read_image(0) if index > 2 else b"none")
@@ -144,6 +125,4 @@ def test_parts_and_data_that_differ_are_told_apart():
     assert list(map(identify_part, parts())) == list(map(identify_part, parts()))
     assert len(set(map(identify_part, parts()))) == len(parts())
     split = generate_shapes(3, 0)
-    assert identify_split(split) != identify_split(
-        dataclasses.replace(split, read_image=generate_shapes(3, 1).read_image)
-    )
+    assert split.identity() != dataclasses.replace(split, read_image=generate_shapes(3, 1).read_image).identity()

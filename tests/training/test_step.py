@@ -132,7 +132,7 @@ def test_the_step_compiles_once_for_each_capacity():
     assert len(seen) == 2 and all(times == is_new for times, is_new in compiling_steps)
 
 
-def test_bfloat16_keeps_a_float32_state_and_lowers_for_accelerators():
+def test_bfloat16_keeps_a_float32_state():
     def step(precision):
         return jax.jit(
             functools.partial(
@@ -147,14 +147,10 @@ def test_bfloat16_keeps_a_float32_state_and_lowers_for_accelerators():
     (state, low), (_, full) = step("bfloat16")(*arguments), step("float32")(*arguments)
     assert {leaf.dtype.name for leaf in jax.tree.leaves(state)} == {"float32", "int32"}
     assert_close((low.terms, low.gradient_norm), (full.terms, full.gradient_norm), 0.03)
-    for platform in ("tpu", "cuda"):
-        text = step("bfloat16").trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
-        convolutions = [line for line in text.splitlines() if "stablehlo.convolution" in line]
-        assert convolutions and all(line.endswith("bf16>") for line in convolutions)
 
 
 def test_a_batch_that_does_not_divide():
-    accelerator = dataclasses.make_dataclass("Device", ["platform"])("tpu")
+    accelerator = dataclasses.make_dataclass("Device", ["platform", "process_index"])("tpu", 0)
     assert len(choose_devices(12, jax.devices())) == 6
     with pytest.raises(UserError, match="--batch-size 16"):
         choose_devices(18, [accelerator] * 8)

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import json
 import shutil
@@ -5,6 +6,7 @@ import shutil
 import jax
 import numpy as np
 import pytest
+from jobs import stopping_after
 from samples import SMALL_CFG, assert_close, three_convs, write_darknet
 
 import yolo_jax
@@ -18,7 +20,6 @@ from yolo_jax.models import ModelSpec, build_model, initialise
 from yolo_jax.models.darknet.graph import read_graph
 from yolo_jax.models.darknet.network import _ends_of_last_stages
 from yolo_jax.models.darknet.updating import updated_cfg
-from yolo_jax.training.checkpoints import Checkpoints
 from yolo_jax.training.devices import parallel_step, replicate
 from yolo_jax.training.origin import choose_config
 from yolo_jax.training.setup import set_up
@@ -38,7 +39,7 @@ def config_for(shapes, settings, **more):
 def step_and_arguments(shapes, settings, devices=1):
     """From the middle of the run, where every schedule has begun."""
     setup, devices = set_up(config_for(shapes, settings), model=three_convs), jax.devices()[:devices]
-    loader = type(setup.task.loader)(**vars(setup.task.loader) | {"local_devices": len(devices)})
+    loader = dataclasses.replace(setup.task.loader, local_devices=len(devices))
     state, key = replicate((setup.first_state()._replace(step=np.int32(4)), jax.random.key(0)), devices)
     return parallel_step(setup.task.objective, setup.optimiser, devices), state, loader.stream(4, 7), key
 
@@ -91,18 +92,12 @@ def test_8_devices_agree_with_1(shapes, kind):
 
 
 @pytest.mark.parametrize("kind", CROSS_BATCH)
-def test_a_resumed_run_equals_an_unbroken_one_and_its_model_is_a_plain_one(shapes, kind, tmp_path, monkeypatch):
-    def save_until_the_third_epoch(self, checkpoint, save=Checkpoints.save):
-        if checkpoint.state.step == 6:
-            raise KeyboardInterrupt
-        save(self, checkpoint)
-
+def test_a_resumed_run_equals_an_unbroken_one_and_its_model_is_a_plain_one(shapes, kind, tmp_path):
     def train(name):
         config = config_for(shapes, CROSS_BATCH[kind], out=tmp_path / name, validate_every=4)
         return read_weights(yolo_jax.train(config, model=three_convs).folder).variables
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Checkpoints, "save", save_until_the_third_epoch)
+    with stopping_after(5):
         train("broken")
     assert_close(resumed := train("broken"), train("whole"), 0)
     assert resumed.keys() == {"params", "batch_stats"}

@@ -1,14 +1,18 @@
 """The `yolo-jax` command. Each subcommand imports what it needs only when it runs, so that `--help` is quick."""
 
 import argparse
+import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
 from yolo_jax.cli import anchors, compare, convert, evaluate, predict, simulate, train
+from yolo_jax.cli.cluster import is_lost_host
 from yolo_jax.cli.flags import refuse_unknown
 from yolo_jax.cli.process import log_to_terminal, restart_with_huge_pages
-from yolo_jax.errors import UserError
+from yolo_jax.cli.watchdog import exit_soon, watch_buckets
+from yolo_jax.errors import BucketError, Stopped, UserError
 
 COMMANDS = {
     "train": train,
@@ -19,16 +23,17 @@ COMMANDS = {
     "compare": compare,
     "simulate": simulate,
 }
-INTERRUPTED = 130
 
 
 def start(*first: str) -> NoReturn:
     """Be the whole process: run `first` and then the command line's arguments."""
     restart_with_huge_pages()
-    sys.exit(main([*first, *sys.argv[1:]]))
+    if status := main([*first, *sys.argv[1:]], watched=True):
+        exit_soon(status)
+    sys.exit(status)
 
 
-def main(argv: Sequence[str]) -> int:
+def main(argv: Sequence[str], *, watched: bool = False) -> int:
     parser = argparse.ArgumentParser("yolo-jax", description="Train, evaluate and run YOLO object detectors.")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in COMMANDS.items():
@@ -38,12 +43,29 @@ def main(argv: Sequence[str]) -> int:
     arguments, unknown = parser.parse_known_args(argv)
     try:
         refuse_unknown(unknown, subparsers.choices[arguments.command])
+        if watched:
+            watch_buckets()
         with log_to_terminal():
             COMMANDS[arguments.command].run(arguments)
-    except (UserError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
         print("Interrupted.", file=sys.stderr)
-        return INTERRUPTED
+        return 128 + (stop.args[0] if isinstance(stop, Stopped) else signal.SIGINT)
+    except Exception as error:
+        if (message := _describe(error)) is None and not watched:
+            raise
+        print(traceback.format_exc() if message is None else f"error: {message}", file=sys.stderr)
+        return 1
     return 0
+
+
+def _describe(error: Exception) -> str | None:
+    """None for a fault of our own."""
+    from yolo_jax.storage.buckets import is_clients_error
+
+    if is_clients_error(error):
+        return str(BucketError(f"A bucket failed: {error}"))
+    if isinstance(error, UserError | BucketError | OSError):
+        return str(error)
+    if is_lost_host(error):
+        return "Another host has stopped; its own output may say why. The same command goes on from the last save."
+    return None

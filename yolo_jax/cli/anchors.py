@@ -23,12 +23,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     import numpy as np
-    from etils import epath
 
     from yolo_jax.data.box_sizes import box_sizes
     from yolo_jax.data.sources import open_dataset
     from yolo_jax.ops.clustering import cluster_sizes, distinct_sizes, into_levels, measure_fit
     from yolo_jax.report.plots import save_clusters
+    from yolo_jax.storage import replace_file, to_path
     from yolo_jax.training.origin import choose_config, model_spec, read_origin
 
     given = {name: value for name in ("cfg", "image_size") if (value := getattr(arguments, name))}
@@ -50,10 +50,10 @@ def run(arguments: argparse.Namespace) -> None:
     curve = {each: measure_fit(sizes, anchors).mean_iou for each, anchors in clusters.items()}
     levels, fit = into_levels(clusters[k], counts), measure_fit(sizes, clusters[k])
 
-    out = epath.Path(arguments.out)
-    out.mkdir(parents=True, exist_ok=True)
+    out = to_path(arguments.out)
     save_clusters(out / "anchors.png", sizes, clusters[k], current, curve)
-    (out / "anchors.json").write_text(json.dumps({"anchors": levels, **fit._asdict(), "mean_iou_by_k": curve}) + "\n")
+    found = {"anchors": levels, **fit._asdict(), "mean_iou_by_k": curve}
+    replace_file(out / "anchors.json", f"{json.dumps(found)}\n".encode())
     print(f"{split.origin}: {len(sizes)} boxes, in a {spec.resize} of {shape[0]} × {shape[1]} px")
     if (distinct := len(distinct_sizes(sizes))) < k:
         print(f"They have only {distinct} distinct sizes, so the other anchors are larger and smaller copies.")

@@ -24,7 +24,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "Give it once for each variant; the other flags describe the baseline",
     )
     parser.add_argument("--seeds", type=int, default=3, help="how many, counting from --seed (default: 3)")
-    train.add_flags(parser)
+    train.add_run_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

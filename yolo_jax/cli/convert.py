@@ -31,12 +31,11 @@ def _convert_data(arguments: argparse.Namespace) -> None:
 
 
 def _convert_weights(arguments: argparse.Namespace) -> None:
-    from etils import epath
-
+    from yolo_jax.storage import to_path
     from yolo_jax.weights import read_weights, save_model
     from yolo_jax.weights.darknet_files import write_darknet_model
 
-    out = epath.Path(arguments.out).expanduser()
+    out = to_path(arguments.out)
     if out.suffix not in (".weights", ".npz"):
         raise UserError(f"--out {out} names no format. End it in .weights for Darknet's, or in .npz for our own.")
     weights = read_weights(arguments.weights, arguments.cfg, arguments.names)
@@ -45,6 +44,5 @@ def _convert_weights(arguments: argparse.Namespace) -> None:
     elif out.exists():
         raise UserError(f"{out} exists. Choose another --out, or remove it.")
     else:
-        out.parent.mkdir(parents=True, exist_ok=True)
         save_model(out, weights)
         print(out)

@@ -60,6 +60,10 @@ def given_settings(arguments: argparse.Namespace, kind: type) -> dict[str, Any]:
 
 def add_data(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
     parser.add_argument("--data", required=required, help=_HELP["data"])
+    add_data_dir(parser)
+
+
+def add_data_dir(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data-dir", help=_HELP["data_dir"])
 
 

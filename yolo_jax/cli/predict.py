@@ -1,38 +1,70 @@
 """Find objects in images."""
 
 import argparse
+import logging
+from collections.abc import Iterable
+from typing import Any
 
-from yolo_jax.cli.flags import add_settings, add_weights, given_settings
+from yolo_jax.cli.cluster import add_cluster_flags, join_hosts
+from yolo_jax.cli.flags import add_data_dir, add_settings, add_weights, given_settings
 from yolo_jax.cli.process import cache_compilations
 from yolo_jax.config import Inference
 from yolo_jax.errors import UserError
 
+logger = logging.getLogger(__name__)
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("sources", nargs="+", metavar="SOURCE", help="an image, or a folder of them")
+    parser.add_argument(
+        "sources", nargs="+", metavar="SOURCE", help="an image, a folder, a glob, a .txt list, or a TFDS name or folder"
+    )
     add_weights(parser)
     parser.add_argument(
-        "--out", metavar="DIR", help="write detections.jsonl here, in place of a summary on the terminal"
+        "--out", metavar="DIR", help="write detections.jsonl here, in a job that resumes, and print no summary"
     )
     parser.add_argument("--draw", action="store_true", help="also write each image with its boxes, to DIR/pictures")
+    parser.add_argument("--split", help="of a TFDS dataset (default: the validation split, or the only one)")
+    add_data_dir(parser)
     add_settings(parser, Inference())
+    add_cluster_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.draw and not arguments.out:
         raise UserError("--draw needs a place for the pictures. Add --out DIR.")
     cache_compilations()
+    join_hosts(arguments)
 
-    from etils import epath
-
+    from yolo_jax import hosts
+    from yolo_jax.bulk import predict_to_folder
     from yolo_jax.inference import load
-    from yolo_jax.inference.inputs import each_image
-    from yolo_jax.report.detections import report_detections
+    from yolo_jax.inference.addresses import addresses
 
-    detector = load(arguments.weights, cfg=arguments.cfg, names=arguments.names, **given_settings(arguments, Inference))
-    sources = list(each_image(arguments.sources))
-    if not any(epath.Path(str(source)).exists() for source in sources):
-        raise UserError(f"{sources[0]}: no such file or folder. Check the path.")
-    images, unreadable = report_detections(detector.try_predict(sources), arguments.out, draw=arguments.draw)
+    with hosts.together():
+        if hosts.count() > 1 and not arguments.out:
+            raise UserError("Several hosts need one place for their results. Add --out DIR.")
+        settings = given_settings(arguments, Inference)
+        model = load(arguments.weights, cfg=arguments.cfg, names=arguments.names, **settings)
+    sources, dataset = arguments.sources, {"split": arguments.split, "data_dir": arguments.data_dir}
+    if arguments.out:
+        images, unreadable = predict_to_folder(model, sources, arguments.out, **dataset, draw=arguments.draw)
+    else:
+        found = (each for source in sources for each in addresses(source, **dataset, stamped=False))
+        images, unreadable = _print_results(model.try_predict(found))
     if unreadable:
         raise UserError(f"{unreadable} of {images} images could not be read.")
+
+
+def _print_results(results: Iterable[Any]) -> tuple[int, int]:
+    from yolo_jax.inference import Unreadable
+    from yolo_jax.report.detections import summarise
+
+    images = unreadable = 0
+    for result in results:
+        images += 1
+        if isinstance(result, Unreadable):
+            logger.warning("%s", result.error)
+            unreadable += 1
+        else:
+            print(f"{result.image}: {summarise(result)}")
+    return images, unreadable

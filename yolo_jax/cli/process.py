@@ -25,6 +25,10 @@ def log_to_terminal() -> Iterator[None]:
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     logger.propagate = False  # TFDS and Orbax give the root logger a handler of their own
+    import absl.logging  # noqa: F401  # it must make its logger itself
+
+    for name in ("gcsfs", "absl", "asyncio", "concurrent.futures"):  # these log tracebacks of errors that reach us
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
         yield
     finally:
@@ -37,7 +41,7 @@ def cache_compilations() -> None:
     import jax
 
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+        jax.config.update("jax_compilation_cache_dir", os.path.join(cache_folder(), "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
 
 

@@ -27,11 +27,10 @@ def run(arguments: argparse.Namespace) -> None:
     use_a_device_per_core()
     cache_compilations()
 
-    from etils import epath
-
     from yolo_jax.recipes import load_config
     from yolo_jax.research.simulation import landscape, simulate
     from yolo_jax.research.simulation_plots import DERIVATIVES, save_landscapes, save_simulations
+    from yolo_jax.storage import to_path
     from yolo_jax.training.loss_check import check_part
     from yolo_jax.training.plugin_files import load_parts
 
@@ -44,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
     )
     for name in sorted({*sources, *given_settings}):
         check_part("box", losses[name])
-    (out := epath.Path(arguments.out)).mkdir(parents=True, exist_ok=True)
+    out = to_path(arguments.out)
 
     width, simulations = max(map(len, names)), {}
     print(f"Mean error of {343 * arguments.centres:,} cases, after {', '.join(map(str, SHOWN_STEPS))} steps")

@@ -1,15 +1,13 @@
 """The sizes of a dataset's boxes as a model would see them."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 from jaxtyping import Float
 
+from yolo_jax import hosts
 from yolo_jax.config import Resize
 from yolo_jax.data.example import Split
 from yolo_jax.data.images import upright_size
 from yolo_jax.errors import UserError
-from yolo_jax.machine import usable_cores
 
 MOST_IMAGES, MOST_BOXES = 5000, 20_000
 
@@ -32,6 +30,6 @@ def box_sizes(split: Split, shape: tuple[int, int], resize: Resize) -> Float[np.
     labelled = [index for index, annotation in enumerate(split.annotations) if not annotation.crowd.all()]
     if not labelled:
         raise UserError(f"{split.origin} has only crowd regions, and no objects. Label some.")
-    with ThreadPoolExecutor(2 * usable_cores()) as executor:
-        sizes = np.concatenate(list(executor.map(sizes_in, random.permutation(labelled)[:MOST_IMAGES].tolist())))
+    sampled = random.permutation(labelled)[:MOST_IMAGES].tolist()
+    sizes = np.concatenate(hosts.share_out(sizes_in, sampled, split.readers, "images with objects"))
     return random.permutation(sizes)[:MOST_BOXES]

@@ -1,11 +1,10 @@
 """Find unreadable images before a run starts, and not one by one, hours into it."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
+from yolo_jax import hosts
 from yolo_jax.data.example import Split
 from yolo_jax.errors import UserError
-from yolo_jax.machine import usable_cores
 
 MOST_NAMED = 20
 
@@ -21,8 +20,7 @@ def check_images(splits: Sequence[Split]) -> None:
         return None
 
     jobs = [(split, index) for split in splits if not split.prepared for index in range(len(split))]
-    with ThreadPoolExecutor(2 * usable_cores()) as executor:
-        names = list(filter(None, executor.map(lambda job: failure(*job), jobs)))
+    names = list(filter(None, hosts.share_out(lambda job: failure(*job), jobs, splits[0].readers, "image files")))
     if names:
         listed = ", ".join(names[:MOST_NAMED]) + ", …" * (len(names) > MOST_NAMED)
         raise UserError(f"{len(names)} images can't be read: {listed}. Replace or remove them.")

@@ -11,13 +11,14 @@ from etils import epath
 
 from yolo_jax.data.example import Split
 from yolo_jax.errors import UserError
+from yolo_jax.storage import absolute
 
 _EXAMPLES_PER_SHARD = 4096
 
 
 def write_tfds(splits: Mapping[str, Split], out: epath.PathLike) -> None:
     """Makes the new folder `out`: an ArrayRecord dataset of the same bytes and labels, in the same order."""
-    out = epath.Path(out).expanduser().resolve()
+    out = absolute(out)
     _check(splits, out)
     draft = out.parent / f".{out.name}.{uuid.uuid4().hex}"  # so that `out` is whole or absent
     try:

@@ -7,6 +7,10 @@ import numpy as np
 from jaxtyping import Bool, Float32, Int32, UInt8
 
 from yolo_jax.data.images import decode_image
+from yolo_jax.storage import digest
+from yolo_jax.threads import map_ahead, reading_threads
+
+SAMPLED_IMAGES = 16
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,18 @@ class Split:
     problems: Sequence[Problem] = ()
     labels_at: str = ""  # for messages: where the labels were looked for
     prepared: bool = False  # a TFDS dataset, not loose files
+    remote: bool = False  # in a bucket
+
+    @property
+    def readers(self) -> int:
+        """How many threads should read its images."""
+        return reading_threads(remote=self.remote)
+
+    def identity(self) -> str:
+        """Changes with any of its labels, and with some of its images."""
+        labels = [array for each in self.annotations for array in (each.boxes, each.labels, each.crowd)]
+        images = map_ahead(self.read_image, range(0, len(self), max(len(self) // SAMPLED_IMAGES, 1)), self.readers)
+        return f"{len(self)} images ({digest([self.classes, *labels, *images])})"
 
     def __len__(self) -> int:
         return len(self.annotations)

@@ -15,7 +15,6 @@ from yolo_jax.config import Resize
 from yolo_jax.data.example import Split
 from yolo_jax.data.fitting import letterbox, stretch
 from yolo_jax.data.sampling import Sampler, Update
-from yolo_jax.machine import usable_cores
 from yolo_jax.ops import Truths
 
 UPDATES_AHEAD = 2
@@ -59,11 +58,10 @@ class Loader:
 
     def stream(self, start: int, stop: int) -> Iterator[Batch]:
         """This host's Batches for the steps from `start` up to `stop`."""
-        share = self.sampler.update_size // (self.hosts * self.local_devices)
-        devices = range(self.host * self.local_devices, (self.host + 1) * self.local_devices)
-        samples = [range(device * share, (device + 1) * share) for device in devices]
+        samples = self._samples_by_device[self.host * self.local_devices :][: self.local_devices]
         decoded = self.sampler.images_used_by(range(samples[0].start, samples[-1].stop))
-        update_at = functools.lru_cache(maxsize=4 * UPDATES_AHEAD)(self.sampler.update)
+        ahead = max(UPDATES_AHEAD * len(decoded), 2 * self.split.readers)
+        update_at = functools.lru_cache(maxsize=ahead // len(decoded) + 4 * UPDATES_AHEAD)(self.sampler.update)
         fit = stretch if self.resize == "stretch" else functools.partial(letterbox, centred=False)
 
         def decode(index: int) -> dict[str, Any]:
@@ -77,18 +75,27 @@ class Loader:
             size = InputSize(self.sampler.input_size(step, self.sizes or (self.side,)))
             return self._collate(update_at(step), dict(zip(decoded, images, strict=True)), samples, size)
 
-        # Threads that read from a bucket mostly wait, so there are more of them than cores.
-        reading = grain.ReadOptions(min(4 * usable_cores(), len(decoded)), UPDATES_AHEAD * len(decoded))
+        reading = grain.ReadOptions(self.split.readers, ahead)
         images = grain.MapDataset.range(start * len(decoded), stop * len(decoded)).map(decode)
         batches = images.to_iter_dataset(reading).batch(len(decoded), batch_fn=collate)
         return iter(grain.experimental.ThreadPrefetchIterDataset(batches, prefetch_buffer_size=UPDATES_AHEAD))
+
+    @functools.cached_property
+    def _samples_by_device(self) -> list[range]:
+        share = self.sampler.update_size // (self.hosts * self.local_devices)
+        return [range(start, start + share) for start in range(0, self.sampler.update_size, share)]
+
+    @functools.cached_property
+    def _pool_size(self) -> int:
+        """The most images that any host's device draws on: all must run the same program."""
+        return max(len(self.sampler.images_used_by(samples)) for samples in self._samples_by_device)
 
     def _collate(
         self, update: Update, images: dict[int, dict[str, Any]], samples: list[range], size: InputSize
     ) -> Batch:
         devices, share, capacity = len(samples), len(samples[0]), self.sampler.capacity(update)
         pools = [self.sampler.images_used_by(device_samples) for device_samples in samples]
-        pixels = np.zeros((devices, max(map(len, pools)), self.side, self.side, 3), np.uint8)
+        pixels = np.zeros((devices, self._pool_size, self.side, self.side, 3), np.uint8)
         sizes = np.ones((*pixels.shape[:2], 2), np.int32)
         chosen = np.zeros((devices, share, self.sampler.layers, 4), np.int32)
         boxes = np.zeros((devices, share, capacity, 4), np.float32)

@@ -1,10 +1,10 @@
 """Run a model over a split, and score it."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from yolo_jax import hosts
 from yolo_jax.config import Metric
 from yolo_jax.data.classes import match_classes
 from yolo_jax.data.example import Split
@@ -13,23 +13,33 @@ from yolo_jax.evaluation.accuracy import accuracy_metrics
 from yolo_jax.evaluation.coco import coco_metrics
 from yolo_jax.evaluation.voc import voc_metrics
 from yolo_jax.inference import Classifier, Detector
+from yolo_jax.inference.inputs import Encoded
+from yolo_jax.threads import map_ahead
+
+Watch = Callable[[Iterator[Any]], Iterable[Any]]
 
 
 def evaluate(
     model: Detector | Classifier,
     split: Split,
-    watch: Callable[[Iterator[Any]], Iterable[Any]] = iter,
+    watch: Watch = iter,
     *,
     metric: Metric = "coco",
 ) -> dict[str, Any]:
     """A detector's `metric`, or a classifier's accuracy. For the usual thresholds, make it with `config.EVALUATION`.
 
-    The results pass through `watch` as they come, which may show progress.
+    The results pass through `watch` as they come, which may show progress. Inside `hosts.together`, each host takes
+    its share of the images.
     """
     check_scorable(split)
     to_data = match_classes(model.classes, split.classes, split.origin)
-    images = [functools.partial(lambda index: split[index].image, index) for index in range(len(split))]
-    results = [dataclasses.replace(each, labels=to_data[each.labels]) for each in watch(model.predict(images))]
+
+    def read(index: int) -> Encoded:
+        return Encoded(split.annotations[index].name, split.read_image(index), split.annotations[index].size)
+
+    images = map_ahead(read, hosts.own_share(range(len(split))), split.readers)
+    own = [dataclasses.replace(each, labels=to_data[each.labels]) for each in watch(model.predict(images))]
+    results = hosts.join_shares(own, f"{len(split)} images to score")
     if isinstance(model, Classifier):
         return accuracy_metrics(split, results)
     if metric == "coco":

@@ -1,13 +1,10 @@
 """Turn a stream of images of any shape into batches of a few shapes, without reading far ahead."""
 
-import collections
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
-U = TypeVar("U")
 
 STRIDE = 32
 SHORT_SIDES = (9 / 16, 3 / 4, 1)  # as shares of the long side: video, photographs, squares
@@ -40,15 +37,3 @@ def in_order(batches: Iterable[Iterable[tuple[int, T]]]) -> Iterator[T]:
         while due in early:
             yield early.pop(due)
             due += 1
-
-
-def map_ahead(function: Callable[[T], U], items: Iterable[T], threads: int) -> Iterator[U]:
-    """A lazy, ordered `map` on threads. (`Executor.map` would read all of `items` at once.)"""
-    with ThreadPoolExecutor(threads) as executor:
-        running: collections.deque[Future[U]] = collections.deque()
-        for item in items:
-            running.append(executor.submit(function, item))
-            while running and (len(running) > 2 * threads or running[0].done()):
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()

@@ -17,8 +17,8 @@ from yolo_jax.config import DARKNET_GREY, GREY, Inference, Suppression
 from yolo_jax.data.fitting import Pixels, Placement, fitted_size, letterbox, stretch
 from yolo_jax.errors import UserError
 from yolo_jax.inference.batching import bucket_for
-from yolo_jax.inference.inputs import Source
-from yolo_jax.inference.predictor import Fitted, Images, Predictor, Unreadable, as_fractions
+from yolo_jax.inference.inputs import Source, Unreadable
+from yolo_jax.inference.predictor import Fitted, Images, Predictor, as_fractions
 from yolo_jax.models import ModelBuilder, detect
 from yolo_jax.ops import Detections
 from yolo_jax.weights import Weights

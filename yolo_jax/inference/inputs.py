@@ -1,49 +1,90 @@
-"""What `predict` accepts as an image."""
+"""What `predict` accepts as an image, and how it is read."""
 
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from etils import epath
 
 from yolo_jax.data.fitting import Pixels
-from yolo_jax.data.images import IMAGE_SUFFIXES, decode_image
-from yolo_jax.data.sources.files import Files
+from yolo_jax.data.images import decode_image
 from yolo_jax.errors import UserError
+from yolo_jax.inference.addresses import Address, addresses, records_at
+from yolo_jax.storage import is_remote, read_content
+from yolo_jax.threads import map_ahead, reading_threads
 
-Source = str | os.PathLike[str] | np.ndarray | Callable[[], np.ndarray]
+
+@dataclass(frozen=True)
+class Encoded:
+    """An image's file, in memory."""
+
+    name: str
+    content: bytes
+    labelled_size: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    image: str | None
+    error: str
+
+
+Source = str | os.PathLike[str] | Address | Encoded | np.ndarray | Callable[[], np.ndarray]
 
 
 def each_image(sources: Source | Iterable[Source]) -> Iterator[Source]:
-    """One source an image: a folder stands for the images below it, in order of name."""
+    """One source an image."""
     if isinstance(sources, str | os.PathLike) or not isinstance(sources, Iterable) or getattr(sources, "ndim", 4) != 4:
         sources = [sources]  # type: ignore[list-item]
     for source in sources:  # type: ignore[union-attr]
-        if isinstance(source, str | os.PathLike) and epath.Path(source).is_dir():
-            yield from _images_in(epath.Path(source))
+        if isinstance(source, str | os.PathLike):
+            yield from addresses(os.fspath(source), stamped=False)
         elif isinstance(source, np.ndarray) and not isinstance(sources, Sequence | np.ndarray):
             yield source.copy()  # a generator may fill the same array with its next frame
         else:
             yield source
 
 
-def name_of(source: Source) -> str | None:
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else None
+def fetch_ahead(images: Iterator[Any]) -> Iterator[Any]:
+    """From the first image that is in a bucket on, many threads fetch the files, and few decode them."""
+    for image in images:
+        if isinstance(image, Address) and is_remote(image.path):
+            yield from map_ahead(_fetch, itertools.chain([image], images), reading_threads(remote=True))
+        else:
+            yield image
 
 
-def read_pixels(source: Source) -> Pixels:
-    if (name := name_of(source)) is not None:
-        try:
-            return decode_image(epath.Path(name).read_bytes(), name)
-        except OSError as error:
-            raise UserError(f"{name}: {error.strerror or error}. Name an image file or a folder.") from error
-    image = np.asarray(source() if callable(source) else source)
+def read_image(source: Any) -> tuple[str | None, Pixels] | Unreadable:
+    """Its name and pixels."""
+    source = _fetch(source)
+    if isinstance(source, Unreadable):
+        return source
+    name = source.name if isinstance(source, Encoded) else None
+    try:
+        if isinstance(source, Encoded):
+            return name, decode_image(source.content, source.name, source.labelled_size)
+        image = np.asarray(source() if callable(source) else source)
+    except UserError as error:
+        return Unreadable(name, str(error))
     if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] != 3 or not image.size:
-        raise UserError(f"An image must be RGB uint8 of shape (height, width, 3), not {image.dtype} of {image.shape}.")
-    return image
+        shown = f"{image.dtype} of {image.shape}"
+        return Unreadable(None, f"An image must be RGB uint8 of shape (height, width, 3), not {shown}.")
+    return None, image
 
 
-def _images_in(folder: epath.Path) -> list[epath.Path]:
-    if images := list(Files().walk(folder, IMAGE_SUFFIXES)):
-        return images
-    raise UserError(f"{folder} holds no images. Name a folder with {', '.join(sorted(IMAGE_SUFFIXES))} files.")
+def _fetch(source: Any) -> Any:
+    if not isinstance(source, Address):
+        return source
+    if source.split is None:
+        try:
+            return Encoded(source.path, read_content(source.path))
+        except (OSError, ValueError) as error:
+            cause = "No such file" if isinstance(error, FileNotFoundError) else getattr(error, "strerror", error)
+            return Unreadable(source.path, f"{source.path}: {cause}. Name an image file or a folder.")
+    records = records_at(source)
+    try:
+        return Encoded(*records.named_image(source.record))
+    except UserError as error:
+        return Unreadable(records.place(source.record), str(error))

@@ -1,9 +1,9 @@
 """What a Detector and a Classifier share: a folded model, fed from threads in batches of a few shapes."""
 
 import abc
+import dataclasses
 import operator
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
@@ -14,23 +14,20 @@ from jaxtyping import Array, Float, Shaped
 from yolo_jax.config import Inference
 from yolo_jax.data.fitting import Pixels, Placement
 from yolo_jax.errors import UserError
-from yolo_jax.inference.batching import batch_alike, in_order, map_ahead
-from yolo_jax.inference.inputs import Source, each_image, name_of, read_pixels
+from yolo_jax.inference.batching import batch_alike, in_order
+from yolo_jax.inference.inputs import Source, Unreadable, each_image, fetch_ahead, read_image
 from yolo_jax.layers import fold_norms
 from yolo_jax.machine import usable_cores
 from yolo_jax.models import ModelBuilder, build_model
+from yolo_jax.models.darknet.graph import read_graph
+from yolo_jax.storage import digest
+from yolo_jax.threads import map_ahead
 from yolo_jax.weights import Weights
 
 ACCELERATOR_BATCH = 32
 
 Result = TypeVar("Result")
 Images = Shaped[Array, "*batch height width 3"]
-
-
-@dataclass(frozen=True)
-class Unreadable:
-    image: str | None
-    error: str
 
 
 class Fitted(NamedTuple):
@@ -43,7 +40,7 @@ class Predictor(abc.ABC, Generic[Result]):
     """It compiles once for each input shape and device that it meets."""
 
     def __init__(self, weights: Weights, settings: Inference | None = None, model: ModelBuilder | None = None) -> None:
-        self.spec, self.settings = weights.spec, settings or Inference()
+        self.spec, self.settings, self._builder = weights.spec, settings or Inference(), model
         self.classes = self.spec.classes
         self.image_size = self.settings.image_size or self.spec.image_size
         self.input_shape = self.spec.input_shape(self.image_size)
@@ -56,13 +53,23 @@ class Predictor(abc.ABC, Generic[Result]):
         self.batch_size = self.settings.batch_size or (1 if self._on_cpu else ACCELERATOR_BATCH)
         self._copies = [jax.device_put(self.variables, device) for device in devices]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds no device and nothing compiled, so it opens on any machine."""
+        return type(self), (Weights(self.spec, self.variables), self.settings, self._builder)
+
+    def identity(self) -> dict[str, Any]:
+        """All that its results depend on."""
+        settings = dataclasses.asdict(self.settings) | {"image_size": self.image_size, "batch_size": None}
+        layers = dataclasses.replace(self.spec, cfg=self.spec.cfg and repr(read_graph(self.spec.cfg)))
+        return {"the model": digest([repr(layers), *jax.tree.leaves(self.variables)])} | settings
+
     def apply(self, images: Images) -> Any:
         """Pure and padded, for use inside `jit` or `vmap`. Images are RGB, uint8 or in [0, 1], and are not resized."""
         outputs = self._run(self.variables, jnp.reshape(images, (-1, *images.shape[-3:])))
         return jax.tree.map(lambda x: x.reshape(images.shape[:-3] + x.shape[1:]), outputs)
 
     def predict(self, sources: Source | Iterable[Source]) -> Iterator[Result]:
-        """Lazy, batched and in order. A source is a file, a folder, an RGB uint8 array, or a function giving one."""
+        """Lazy, batched and in order. A source is a path as the command takes it, an RGB uint8 array, or its maker."""
         for result in self.try_predict(sources):
             if isinstance(result, Unreadable):
                 raise UserError(result.error)
@@ -71,7 +78,7 @@ class Predictor(abc.ABC, Generic[Result]):
     def try_predict(self, sources: Source | Iterable[Source]) -> Iterator[Result | Unreadable]:
         """Like `predict`, but an image that can't be read gives an Unreadable, and the job goes on."""
         cores = usable_cores()
-        fitted = map_ahead(self._read, each_image(sources), threads=min(cores, 32))
+        fitted = map_ahead(self._read, fetch_ahead(each_image(sources)), threads=min(cores, 32))
         batches = batch_alike(fitted, lambda item: isinstance(item, Fitted) and item.pixels.shape, self.batch_size)
         in_flight = min(cores, 16) + 1 if self._on_cpu else 2 * len(self._copies)
         return in_order(map_ahead(self._run_batch, enumerate(batches), in_flight))
@@ -86,12 +93,9 @@ class Predictor(abc.ABC, Generic[Result]):
     @abc.abstractmethod
     def _result(self, item: Fitted, outputs: Any) -> Result: ...
 
-    def _read(self, source: Source) -> Fitted | Unreadable:
-        try:
-            image = read_pixels(source)
-        except UserError as error:
-            return Unreadable(name_of(source), str(error))
-        return Fitted(name_of(source), *self._fit(image))
+    def _read(self, source: Any) -> Fitted | Unreadable:
+        image = read_image(source)
+        return image if isinstance(image, Unreadable) else Fitted(image[0], *self._fit(image[1]))
 
     def _run_batch(self, numbered: tuple[int, list[tuple[int, Any]]]) -> list[tuple[int, Result | Unreadable]]:
         turn, batch = numbered

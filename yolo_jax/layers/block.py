@@ -27,6 +27,7 @@ class Style:
     momentum: float = 0.97
     axis_name: str | None = None  # the devices that a norm pools over
     dtype: DTypeLike = jnp.float32  # of activations; parameters and statistics are always float32
+    rematerialise: bool = False  # the backward pass keeps only each block's input, and computes the rest again
 
     def make_norm(self) -> nn.Module:
         return self.norm(self.epsilon, self.momentum, self.axis_name, name="norm")
@@ -46,6 +47,12 @@ class ConvBlock(nn.Module):
 
     @nn.compact
     def __call__(self, x: Features, *, train: bool) -> Features:
+        if self.style.rematerialise and train:
+            return nn.remat(lambda block, x: block._apply(x, train=True))(self, x)
+        return self._apply(x, train=train)
+
+    @nn.nowrap
+    def _apply(self, x: Features, *, train: bool) -> Features:
         style = self.style
         kernel = self.param("kernel", kernel_init, (self.size, self.size, x.shape[-1] // self.groups, self.features))
         conv = Convolution(x.astype(style.dtype), kernel, self.stride, self.padding)

@@ -30,6 +30,7 @@ def build_model(
     precision: Precision = "auto",
     norm: Norm = PLAIN_NORM,
     axis_name: str | None = None,
+    rematerialise: bool = False,
 ) -> nn.Module:
     """`norm`, with no `auto` left, matters only in training. The norms' epsilon is the spec's."""
     if precision == "auto":
@@ -42,6 +43,7 @@ def build_model(
         momentum=float(norm.momentum),
         axis_name=axis_name,
         dtype=jnp.dtype(precision),
+        rematerialise=rematerialise,
     )
     model = (builder or (from_cfg if chosen.family == "cfg" else assemble))(spec, style)
     if spec.task == "classification" and isinstance(model, Yolo):
@@ -60,9 +62,14 @@ def _norm_layer(norm: Norm) -> Callable[..., nn.Module]:
 
 
 def initialise(model: nn.Module, key: jax.Array) -> dict[str, Any]:
-    """New variables. They don't depend on the input's size, but a model may name the `input_shape` that it runs at."""
-    width, height = getattr(model, "input_shape", (64, 64))
+    """New variables."""
+    width, height = first_input_shape(model)
     return dict(model.init(key, jnp.zeros((1, height, width, 3)), train=False))
+
+
+def first_input_shape(model: nn.Module) -> tuple[int, int]:
+    """The variables don't depend on the input's size, but a model may name the `input_shape` that it runs at."""
+    return getattr(model, "input_shape", (64, 64))
 
 
 def is_head(name: str) -> bool:

@@ -15,6 +15,7 @@ from PIL import Image, ImageDraw, ImageFont
 from yolo_jax.data.fitting import Pixels, fitted_size
 from yolo_jax.inference import Classified, Found
 from yolo_jax.ops import Truths
+from yolo_jax.storage import replace_file
 
 MOST_PICTURES = 16  # on one sheet
 SMALLEST_SIDE = 320  # a smaller training sample is enlarged, so that its labels can be read
@@ -49,7 +50,7 @@ def save_sheet(path: epath.Path, pictures: Sequence[Image.Image]) -> None:
 def save_picture(path: epath.Path, picture: Image.Image) -> None:
     encoded = io.BytesIO()
     picture.save(encoded, "JPEG", quality=90)
-    path.write_bytes(encoded.getvalue())
+    replace_file(path, encoded.getvalue())
 
 
 def _whole(image: np.ndarray) -> Float[np.ndarray, "4"]:

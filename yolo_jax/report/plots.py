@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator
 
 from yolo_jax.recipes import flatten
+from yolo_jax.storage import replace_file
 
 NOT_PLOTTED = ("step", "epoch", "skipped", "fitness")
 COLUMNS = 4
@@ -64,4 +65,4 @@ def save_clusters(
 def save_figure(path: epath.Path, figure: Figure) -> None:
     picture = io.BytesIO()
     figure.savefig(picture, format="png")
-    path.write_bytes(picture.getvalue())
+    replace_file(path, picture.getvalue())

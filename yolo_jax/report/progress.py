@@ -16,10 +16,14 @@ class Progress:
 
     LINE_SECONDS = 30
 
-    def __init__(self, steps: int, done: int, update_size: int) -> None:
+    def __init__(self, steps: int, done: int, update_size: int, *, shown: bool) -> None:
         self._update_size, self._steps, self._done = update_size, steps, done
         self._bar = tqdm(
-            total=steps, initial=done, bar_format="{percentage:3.0f}%|{bar:20}| {desc}", disable=None, leave=False
+            total=steps,
+            initial=done,
+            bar_format="{percentage:3.0f}%|{bar:20}| {desc}",
+            disable=None if shown else True,
+            leave=False,
         )
         self._bar.set_description_str("compiling")
         self._first: tuple[float, int] | None = None
@@ -53,7 +57,9 @@ def describe_epoch(line: dict[str, Any], epochs: int) -> str:
     parts += [f"{name} {value:.4f}" for name, value in line.get("loss", {}).items()]
     parts += describe_scores(line)
     parts += [f"{line['skipped']} updates skipped: not finite"] * bool(line["skipped"])
-    return "  ".join([*parts, f"{line['images_per_second']} images/s"])
+    flops = f"{line['flops_per_second'] / 1e9:,.1f} GFLOP/s"
+    pace = f"{line['images_per_second']} images/s  {flops}  {line['waiting_for_data']:.0%} waiting for data"
+    return "  ".join([*parts, pace])
 
 
 def describe_scores(metrics: dict[str, Any]) -> list[str]:

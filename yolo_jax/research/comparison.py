@@ -15,11 +15,11 @@ from yolo_jax.errors import Diverged, UserError
 from yolo_jax.recipes import flatten
 from yolo_jax.research.curves import save_comparison_curves
 from yolo_jax.research.table import Row, Trial, summarise, to_csv, to_markdown
+from yolo_jax.storage import replace_file, to_path
 from yolo_jax.training.devices import Step
 from yolo_jax.training.launch import Run
 from yolo_jax.training.losses import settings_taken
 from yolo_jax.training.run_folder import read_log
-from yolo_jax.weights.saved import replace_file
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,9 @@ def compare(variants: Mapping[str, Config], seeds: Sequence[int], out: epath.Pat
 
     A run's folder is named after all that it depends on, so whatever is finished is used again.
     """
-    out, first = epath.Path(out).expanduser(), next(iter(variants.values()))
+    out, first = to_path(out), next(iter(variants.values()))
+    if jax.process_count() > 1:
+        raise UserError("A comparison runs on one host. Start it outside `jax.distributed`.")
     if len(variants) < 2 or not seeds or len(set(seeds)) < len(seeds):
         raise UserError("A comparison needs a baseline, at least one variant, and seeds that differ.")
     for name, config in variants.items():

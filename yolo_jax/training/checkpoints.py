@@ -1,55 +1,153 @@
-"""Checkpoints, by Orbax. One holds a single copy of the state, so it opens on any number of devices."""
+"""Checkpoints, by Orbax. One holds a single copy of the state, so it opens on any number of devices and hosts."""
 
+import contextlib
+import dataclasses
+import json
+import logging
+import re
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
+from absl import flags
 from etils import epath
 from flax import serialization
 from orbax.checkpoint import v1 as orbax
 
 from yolo_jax.errors import UserError
+from yolo_jax.storage import Claim, absolute, is_remote, names_in
+from yolo_jax.storage.buckets import is_clients_error
+from yolo_jax.storage.paths import cannot_write
+from yolo_jax.training.packing import Packed
 from yolo_jax.training.step import TrainState
+from yolo_jax.training.tally import Tally
 from yolo_jax.weights.saved import check_format_version
 
+logger = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
-KEPT = 2
+CHECKPOINTS, KEPT = "checkpoints", 2
+COMMITTED = "commit_success.txt"  # Orbax writes it last in a bucket. On a disk it renames the folder
+_NAME = re.compile(r"(?:[0-9a-f]{12}_)?(\d+)(\.orbax-checkpoint-tmp.*)?")
+
+
+@dataclass
+class History:
+    lines: list[dict[str, Any]] = field(default_factory=list)  # of metrics.jsonl
+    best: dict[str, Any] = field(default_factory=dict)  # the best validation so far: its epoch and metrics
+    tally: Tally = field(default_factory=Tally)
+    skipped_in_a_row: int = 0
 
 
 class Checkpoint(NamedTuple):
+    """All that a run is. Its other files are made from this."""
+
     state: TrainState
-    best: dict[str, Any]  # the best validation so far: its epoch and metrics. Empty before the first
+    best_average: tuple[Packed, Packed]  # the moving average, as it was at the best validation
+    history: History
 
 
 class Checkpoints:
-    def __init__(self, folder: epath.Path) -> None:
-        self._folder = folder
-        self._checkpointer = orbax.training.Checkpointer(
-            folder.resolve(),
-            preservation_policy=orbax.training.preservation_policies.LatestN(KEPT),
-            cleanup_tmp_directories=True,
-        )
+    """Of one host alone. Where no lock keeps an older job out, their names start with this job's token."""
+
+    def __init__(self, claim: Claim) -> None:
+        self._claim, self._folder = claim, absolute(claim.folder / CHECKPOINTS)
+        self._prefix = None if claim.is_locked else claim.token
+        self._good: list[str] = []
 
     def save(self, checkpoint: Checkpoint) -> None:
-        """Returns as soon as the state is on the host."""
-        state = jax.device_get(checkpoint.state)
-        run = {"format_version": FORMAT_VERSION, "best": checkpoint.best, "layout": _layout(state)}
-        parts = {"state": serialization.to_state_dict(state), "run": run}
-        self._checkpointer.save_checkpointables_async(int(state.step), parts, force=True)
+        """Its arrays are on the host. Older ones are removed only once it is whole."""
+        state, best, history = checkpoint
+        step, run = int(state.step), {"format_version": FORMAT_VERSION, "layout": _layout(state)}
+        run["history"] = dataclasses.asdict(history)
+        parts = {"state": serialization.to_state_dict({"last": state, "best": best}) | {"run": json.dumps(run)}}
+        names = orbax.path.step.standard_name_format(step_prefix=self._prefix)
+        if (name := names.build_name(step)) in self._good:  # it was saved before its line of the log
+            names = orbax.path.step.standard_name_format(step_prefix=self._claim.token)
+            name = names.build_name(step)
+        self._prune(self._good)
+        try:
+            with orbax.training.Checkpointer(self._folder, context=_alone(), step_name_format=names) as checkpointer:
+                checkpointer.save_checkpointables(step, parts, force=True)
+        except Exception as error:
+            with contextlib.suppress(Exception):
+                self._prune(self._good)
+            raise cannot_write(self._folder, error) from error
+        self._good = [*self._good, name][-KEPT:]
+        self._prune(self._good)
 
     def latest(self, template: TrainState) -> Checkpoint | None:
-        if self._checkpointer.latest is None:
-            return None
-        parts = self._checkpointer.load_checkpointables()
-        check_format_version(parts["run"]["format_version"], FORMAT_VERSION, self._folder)
-        if parts["run"]["layout"] != _layout(template):
+        """A damaged one is passed over."""
+        committed = [name for name in self._names() if self._is_committed(name)]
+        for name in reversed(committed):
+            try:
+                with _alone():
+                    parts = orbax.load_checkpointables(self._folder / name)
+                checkpoint = self._restore(parts["state"], template)
+            except UserError:
+                raise
+            except Exception as error:
+                if not _is_damage(error):
+                    cause = " ".join(str(error).split())[:400] or type(error).__name__
+                    raise UserError(
+                        f"{self._folder / name} can't be read: {cause}. Mend that, and run this again."
+                    ) from error
+                logger.warning("%s is damaged: %s", self._folder / name, " ".join(str(error).split())[:200])
+            else:
+                self._good = committed[: committed.index(name) + 1][-KEPT:]
+                return checkpoint
+        if committed:
+            raise UserError(f"No checkpoint in {self._folder} can be read. Restore one, or choose a new --out.")
+        return None
+
+    def _restore(self, parts: dict[str, Any], template: TrainState) -> Checkpoint:
+        run = json.loads(parts.pop("run"))
+        check_format_version(run["format_version"], FORMAT_VERSION, self._folder)
+        if run["layout"] != _layout(template):
             raise UserError(
                 f"{self._folder} was saved by a model with other variables. Restore it, or choose another --out."
             )
-        return Checkpoint(serialization.from_state_dict(template, parts["state"]), parts["run"]["best"])
+        arrays = serialization.from_state_dict({"last": template, "best": template.average}, parts)
+        history = run["history"]
+        return Checkpoint(arrays["last"], arrays["best"], History(**history | {"tally": Tally(**history["tally"])}))
 
-    def close(self) -> None:
-        """Waits for the last save."""
-        self._checkpointer.close()
+    def _names(self) -> list[str]:
+        """Oldest first, with those that are half written."""
+        found = filter(None, map(_NAME.fullmatch, names_in(self._folder)))
+        return [each[0] for each in sorted(found, key=lambda each: (int(each[1]), len(each[0])))]
+
+    def _is_committed(self, name: str) -> bool:
+        return (self._folder / name / COMMITTED).exists() if is_remote(self._folder) else "." not in name
+
+    def _prune(self, kept: list[str]) -> None:
+        """Each is first made to look half written, so that a half-removed one is never taken for whole."""
+        others = [name for name in self._names() if name not in kept]
+        self._claim.check()  # after the listing, so none of them is a newer job's
+        for name in others:
+            path: epath.Path = self._folder / name
+            if is_remote(path):
+                (path / COMMITTED).unlink(missing_ok=True)
+            elif self._is_committed(name):
+                path = path.rename(path.with_name(f"{name}.orbax-checkpoint-tmp-{self._claim.token}"))
+            path.rmtree(missing_ok=True)
+
+
+def _is_damage(error: Exception) -> bool:
+    """Content that is missing or corrupt, and not a failure to reach it."""
+    if isinstance(error, OSError | MemoryError) or is_clients_error(error):
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return not re.search("UNAVAILABLE|ABORTED|PERMISSION_DENIED|UNAUTHENTICATED|Input/output error", str(error))
+
+
+def _alone() -> orbax.Context:
+    if (
+        jax.process_count() > 1
+    ):  # otherwise half of Orbax takes `jax.process_index`, which a TPU pod numbers its own way
+        flags.FLAGS["experimental_orbax_use_distributed_process_id"].parse("true")
+    context = orbax.Context()
+    context.multiprocessing.active_processes = {0}
+    context.asynchronous.create_directories_asynchronously = False
+    return context
 
 
 def _layout(state: TrainState) -> dict[str, list[Any]]:

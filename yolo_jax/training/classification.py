@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Key
 from yolo_jax.augment import Canvases, Sample, augment_classified
 from yolo_jax.config import Inference
 from yolo_jax.evaluation import evaluate
+from yolo_jax.evaluation.evaluate import Watch
 from yolo_jax.inference import Classifier
 from yolo_jax.losses import Term
 from yolo_jax.losses.classes import PerClass, cross_entropy
@@ -38,8 +39,8 @@ class ClassificationObjective(ImageObjective):
 
 
 class ClassificationTask(ImageTask):
-    def evaluate(self, variables: dict[str, Any]) -> dict[str, float]:
-        metrics = evaluate(self._predictor(variables), self.validation)
+    def evaluate(self, variables: dict[str, Any], watch: Watch) -> dict[str, float]:
+        metrics = evaluate(self._predictor(variables), self.validation, watch)
         return {"top1": metrics["top1"], "top5": metrics["top5"], "fitness": metrics["top1"]}
 
     def _draw_sample(self, image: Any, targets: Any) -> Any:

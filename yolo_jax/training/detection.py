@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Key
 from yolo_jax.augment import Canvases, Sample, augment, objects_seen
 from yolo_jax.config import EVALUATION, Inference
 from yolo_jax.evaluation import evaluate
+from yolo_jax.evaluation.evaluate import Watch
 from yolo_jax.inference import Detector
 from yolo_jax.layers.progress import Progress
 from yolo_jax.losses import DetectionLoss, Matches, Means, Statistic, Term, initial_state, next_state
@@ -66,9 +67,9 @@ class DetectionObjective(ImageObjective):
 
 
 class DetectionTask(ImageTask):
-    def evaluate(self, variables: dict[str, Any]) -> dict[str, float]:
+    def evaluate(self, variables: dict[str, Any], watch: Watch) -> dict[str, float]:
         settings = EVALUATION if self.config.model.nms == "auto" else dataclasses.replace(EVALUATION, nms=None)
-        metrics = evaluate(self._predictor(variables, settings), self.validation, metric=self.config.metric)
+        metrics = evaluate(self._predictor(variables, settings), self.validation, watch, metric=self.config.metric)
         return {"ap": metrics["ap"], "ap50": metrics["ap50"], "fitness": 0.9 * metrics["ap"] + 0.1 * metrics["ap50"]}
 
     def draw_assignment(self, variables: dict[str, Any], loss_state: Any, path: epath.Path) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from yolo_jax.data.loader import Batch
@@ -19,14 +20,19 @@ Step = Callable[[TrainState, Batch, jax.Array], tuple[TrainState, Measurements]]
 
 
 def choose_devices(batch_size: int, devices: Sequence[Any]) -> Sequence[Any]:
-    """All accelerators, or as many CPU devices as divide the batch."""
-    count = len(devices)
-    if devices[0].platform == "cpu":
-        return devices[: max(used for used in range(1, count + 1) if batch_size % used == 0)]
-    if batch_size % count:
+    """All accelerators, or as many of each host's CPU devices as divide the batch; one host's after another's."""
+    hosts = sorted({device.process_index for device in devices})
+    each, on_cpu = len(devices) // len(hosts), devices[0].platform == "cpu"
+    if on_cpu:
+        each = max((used for used in range(1, each + 1) if batch_size % (used * len(hosts)) == 0), default=1)
+    if batch_size % (count := each * len(hosts)):
         nearest = count * max(round(batch_size / count), 1)
         raise UserError(f"A batch of {batch_size} doesn't divide among {count} devices. Use --batch-size {nearest}.")
-    return devices
+    return [device for host in hosts for device in [own for own in devices if own.process_index == host][:each]]
+
+
+def local_among(devices: Sequence[Any]) -> list[Any]:
+    return [device for device in devices if device.process_index == jax.process_index()]
 
 
 def parallel_step(objective: Objective, optimiser: Optimiser, devices: Sequence[Any]) -> Step:
@@ -37,4 +43,22 @@ def parallel_step(objective: Objective, optimiser: Optimiser, devices: Sequence[
 
 def replicate(tree: Any, devices: Sequence[Any]) -> Any:
     """Place a state as the step returns it. Otherwise the second step would compile again."""
-    return jax.device_put(tree, NamedSharding(Mesh(devices, (AXIS,)), PartitionSpec()), may_alias=False)
+    return jax.device_put(tree, NamedSharding(Mesh(local_among(devices), (AXIS,)), PartitionSpec()), may_alias=False)
+
+
+class Vote:
+    """The hosts agree on a number after every update. It is read an update late, so that no device waits for it."""
+
+    def __init__(self, devices: Sequence[Any]) -> None:
+        self._voters, self._last = len(local_among(devices)), 0
+        self._is_alone = self._voters == len(devices)
+        self._count = jax.pmap(lambda own: jax.lax.pmax(own, AXIS), AXIS, out_axes=None, devices=devices)
+        # The devices connect at their first collective, and give up if a host comes much later, as after compiling.
+        self.greatest(0)
+        jax.block_until_ready(self._last)
+
+    def greatest(self, own: int) -> int:
+        if self._is_alone:
+            return own
+        before, self._last = int(self._last), self._count(np.full(self._voters, own, np.int32))
+        return before

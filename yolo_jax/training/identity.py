@@ -1,35 +1,16 @@
-"""Short texts that change when a run's inputs change, so that a different run is never taken for the same one."""
+"""Short texts that change when a user's code changes, so that a different run is never taken for the same one."""
 
 import dataclasses
 import functools
-import hashlib
 import inspect
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
+from yolo_jax.storage import digest
 
-from yolo_jax.data.example import Split
-
-SAMPLED_IMAGES = 16
 MAX_DEPTH = 12
 _MARKS = ("update", "initial_state", "gain")
-
-
-def digest(parts: Iterable[Any]) -> str:
-    """Of bytes, texts and arrays."""
-    hashed = hashlib.sha256()
-    for part in parts:
-        hashed.update((part if isinstance(part, bytes) else np.asarray(part).tobytes()) + b"|")
-    return hashed.hexdigest()[:8]
-
-
-def identify_split(split: Split) -> str:
-    """By all of its labels and some of its images."""
-    labels = [array for each in split.annotations for array in (each.boxes, each.labels, each.crowd)]
-    images = map(split.read_image, range(0, len(split), max(len(split) // SAMPLED_IMAGES, 1)))
-    return f"{len(split)} images ({digest([split.classes, *labels, *images])})"
 
 
 def name_of(part: Any) -> str:

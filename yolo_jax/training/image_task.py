@@ -14,6 +14,7 @@ from etils import epath
 from yolo_jax.config import Config
 from yolo_jax.data.example import Split
 from yolo_jax.data.loader import Batch, Loader
+from yolo_jax.evaluation.evaluate import Watch
 from yolo_jax.models import ModelBuilder, ModelSpec
 from yolo_jax.report.pictures import MOST_PICTURES, draw_result, save_sheet
 from yolo_jax.training.step import prepare_mini_batch
@@ -33,7 +34,7 @@ class ImageTask(abc.ABC):
         return self.loader.stream(start, stop)
 
     @abc.abstractmethod
-    def evaluate(self, variables: dict[str, Any]) -> dict[str, float]: ...
+    def evaluate(self, variables: dict[str, Any], watch: Watch) -> dict[str, float]: ...
 
     @cached_property
     def first_samples(self) -> tuple[Any, Any]:

@@ -1,116 +1,154 @@
-"""The loop around the compiled step: measure, log, validate, save."""
+"""The loop around the compiled step: measure, log, validate, save, and stop when asked."""
 
+import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
+from etils import epath
 
+from yolo_jax import hosts
 from yolo_jax.config import Config
-from yolo_jax.errors import Diverged
-from yolo_jax.report.plots import save_curves
+from yolo_jax.errors import Diverged, Stopped
 from yolo_jax.report.progress import Progress, describe_epoch
-from yolo_jax.training.checkpoints import Checkpoint, Checkpoints
-from yolo_jax.training.devices import Step, replicate
-from yolo_jax.training.optimiser import Optimiser
-from yolo_jax.training.run_folder import RunFolder
-from yolo_jax.training.step import Measurements, TrainState, Variables
+from yolo_jax.stopping import StopRequest
+from yolo_jax.training.checkpoints import Checkpoint
+from yolo_jax.training.devices import Step, Vote
+from yolo_jax.training.keeper import Keeper
+from yolo_jax.training.step import Measurements
+from yolo_jax.training.tally import Tally
 from yolo_jax.training.task import Task
+from yolo_jax.training.updates import Updates
 
 logger = logging.getLogger(__name__)
 
 LOG_EVERY = 200  # updates, within an epoch; its end always gets a line
 MOST_SKIPPED = 10  # updates in a row that are not finite
 REDRAW_SECONDS = 120
+WARM_UPDATES, PROFILED_UPDATES = 2, 5
 
 
 @dataclass
 class Loop:
     task: Task
     config: Config
-    optimiser: Optimiser
+    steps: int
     devices: Sequence[Any]
     step: Step
-    folder: RunFolder
-    checkpoints: Checkpoints
-    save_best: Callable[[Variables], None]
+    keeper: Keeper
+    flops_per_pixel: float  # of one sample's forward and backward pass
 
     def __post_init__(self) -> None:
-        self._steps_per_epoch = self.optimiser.steps // self.config.epochs
+        self._steps_per_epoch = self.steps // self.config.epochs
         self._update_size = self.config.batch_size * self.config.accumulate
-        self._skipped_in_a_row = 0
 
     def run(self, start: Checkpoint) -> Checkpoint:
-        """Train from a checkpoint, which lies at the end of an epoch, to the end."""
-        done, best = int(start.state.step), start.best
-        self._state, self._key = replicate((start.state, jax.random.key(self.config.seed)), self.devices)
-        self._batches = self.task.batches(done, self.optimiser.steps)
-        drawn = time.monotonic()
-        with Progress(self.optimiser.steps, done, self._update_size) as progress:
-            for epoch in range(done // self._steps_per_epoch + 1, self.config.epochs + 1):
-                line = self._train_epoch(epoch, progress)
-                state: TrainState = jax.device_get(self._state)
-                validated = epoch % self.config.validate_every == 0 or epoch == self.config.epochs
-                metrics = self.task.evaluate(state.averaged_variables()) if validated else {}
-                self.folder.log(line := line | metrics)
-                if metrics and metrics["fitness"] >= best.get("fitness", -math.inf):
-                    best = {"epoch": epoch, **metrics}
-                    self.save_best(state.averaged_variables())
-                self.checkpoints.save(Checkpoint(state, best))
-                logger.info(describe_epoch(line, self.config.epochs))
-                if time.monotonic() > drawn + REDRAW_SECONDS:
-                    save_curves(self.folder.curves, self.folder.lines)
-                    drawn = time.monotonic()
-        return Checkpoint(jax.device_get(self._state), best)
+        """Train from any checkpoint to the end."""
+        first = int(start.state.step)
+        self._saved = first, len(start.history.lines)
+        self._best_average, self._history = start.best_average, start.history
+        self._saved_at = self._drawn_at = self._timed_at = time.perf_counter()
+        batches = self.task.batches(first, self.steps)
+        self._updates = updates = Updates(self.step, start.state, self.config.seed, batches, self.devices)
+        self._progress = Progress(self.steps, first, self._update_size, shown=self.keeper.active)
+        with contextlib.closing(updates), self._progress, StopRequest() as self._request:
+            self._vote = Vote(self.devices)
+            try:
+                self._log_and_save()  # it may have stopped during a validation
+                if self.config.profile and first < self.steps:
+                    self._train_until(min(first + WARM_UPDATES, self.steps - 1))
+                    self._profile(min(updates.done + PROFILED_UPDATES, self.steps))
+                self._train_until(self.steps)
+            except Stopped:
+                self._save()
+                with hosts.together():  # a launcher may kill all hosts when the first exits
+                    self.keeper.wait()
+                logger.info("Saved after update %d. The same command resumes the run.", updates.done)
+                raise
+            self.keeper.wait()
+        return Checkpoint(updates.state(), self._best_average, self._history)
 
-    def _train_epoch(self, epoch: int, progress: Progress) -> dict[str, Any]:
-        """Logs all of the epoch's lines but the last, which it gives."""
-        first, last = (epoch - 1) * self._steps_per_epoch, epoch * self._steps_per_epoch
-        for start in range(first, last, LOG_EVERY):
-            stop, began, measured = min(start + LOG_EVERY, last), time.perf_counter(), []
-            for step, measurements in enumerate(self._updates(stop - start), start + 1):
-                self._check_finite(step, measurements)
-                measured.append(measurements)
-                progress.advance(epoch)
-            speed = len(measured) * self._update_size / (time.perf_counter() - began)
-            line = {"step": stop, "epoch": epoch, **_summarise(measured), "images_per_second": round(speed, 1)}
-            if stop < last:
-                self.folder.log(line)
-        return line
+    def _train_until(self, stop: int) -> None:
+        while self._updates.done < stop:
+            side, waited = self._updates.advance()
+            self._history.tally.waiting += waited
+            self._history.tally.flops += self.flops_per_pixel * side**2 * self._update_size
+            self._read(leave=1)
+            self.keeper.check()
+            if signal := self._vote.greatest(self._request.signal):
+                raise Stopped(signal)
+            self._log_and_save()
 
-    def _updates(self, count: int) -> Iterator[Measurements]:
-        """Each update is read back only after the next is on its way, so the devices don't wait for the host."""
-        pending = []
-        for _ in range(count):
-            self._state, measurements = self.step(self._state, next(self._batches), self._key)
-            pending.append(measurements)
-            if len(pending) > 1:
-                yield jax.device_get(pending.pop(0))
-        yield jax.device_get(pending[0])
+    def _profile(self, stop: int) -> None:
+        def trace(folder: epath.Path) -> None:
+            with jax.profiler.trace(folder, create_perfetto_trace=True):
+                self._train_until(stop)
+                self._read()
+
+        self.keeper.add("profile", trace)
+        self._train_until(stop)  # on the other hosts
+
+    def _read(self, *, leave: int = 0) -> None:
+        for step, measurements in self._updates.read(leave=leave):
+            self._check_finite(step, measurements)
+            self._history.tally.add(measurements)
+            self._progress.advance(math.ceil(step / self._steps_per_epoch))
+        before, self._timed_at = self._timed_at, time.perf_counter()
+        self._history.tally.seconds += self._timed_at - before
+
+    def _log_and_save(self) -> None:
+        """The log's steps are fixed, and saves change nothing, so each host may decide on them alone."""
+        done, lines = self._updates.done, self._history.lines
+        within_epoch, every = done % self._steps_per_epoch, self.config.save_every
+        if within_epoch % LOG_EVERY == 0 and done > (lines[-1]["step"] if lines else 0):
+            self._log(math.ceil(done / self._steps_per_epoch), ends_epoch=not within_epoch)
+        is_due = done == self.steps or not (within_epoch if every == "auto" else done % every)
+        if is_due or time.perf_counter() > self._saved_at + self.config.save_seconds:
+            self._save()
+
+    def _log(self, epoch: int, *, ends_epoch: bool) -> None:
+        self._read()
+        history, metrics, tally = self._history, {}, self._history.tally
+        with hosts.together():
+            timings = hosts.gather(tally.timings(self._update_size), "a line of the log")
+            if ends_epoch and (epoch % self.config.validate_every == 0 or epoch == self.config.epochs):
+                state = self._updates.state()
+                metrics = self.task.evaluate(state.averaged_variables(), self._request.watch)
+        slowest = max(timings, key=lambda each: each["waiting_for_data"])
+        history.lines.append({"step": self._updates.done, "epoch": epoch, **tally.means(), **slowest, **metrics})
+        history.tally, self._timed_at = Tally(), time.perf_counter()
+        is_best = metrics and metrics["fitness"] >= history.best.get("fitness", -math.inf)
+        if is_best:
+            history.best, self._best_average = {"epoch": epoch, **metrics}, state.average
+        if not self._saved[0]:  # a folder with results and no checkpoint is refused
+            self._save()
+        self.keeper.log(history.lines)
+        if is_best:
+            self.keeper.save_best(self._best_average)
+        if ends_epoch:
+            logger.info(describe_epoch(history.lines[-1], self.config.epochs))
+        if self._timed_at > self._drawn_at + REDRAW_SECONDS:
+            self.keeper.draw_curves(history.lines)
+            self._drawn_at = self._timed_at
+
+    def _save(self) -> None:
+        reached = self._updates.done, len(self._history.lines)
+        if self.keeper.active and reached > self._saved:
+            self._read()
+            self.keeper.save(Checkpoint(self._updates.state(), self._best_average, self._history))
+        self._saved, self._saved_at = reached, time.perf_counter()
 
     def _check_finite(self, step: int, measurements: Measurements) -> None:
-        self._skipped_in_a_row = 0 if measurements.applied else self._skipped_in_a_row + 1
-        if self._skipped_in_a_row >= min(MOST_SKIPPED, self.optimiser.steps):
+        skipped = self._history.skipped_in_a_row = 0 if measurements.applied else self._history.skipped_in_a_row + 1
+        if skipped >= min(MOST_SKIPPED, self.steps):
             values = {f"the {name} term": value for name, value in measurements.terms.items()}
             wrong = [name for name, value in values.items() if not np.isfinite(value)]
             raise Diverged(
                 f"Training stopped at step {step}: {' and '.join(wrong) or 'the gradient'} was not finite, and "
-                f"{self._skipped_in_a_row} updates in a row were skipped. Lower --optimiser.rate, or mend the loss."
+                f"{skipped} updates in a row were skipped. Lower --optimiser.rate, or mend the loss."
             )
-
-
-def _summarise(measured: Sequence[Measurements]) -> dict[str, Any]:
-    """Means over the updates that were applied."""
-    applied = [each for each in measured if each.applied]
-    summary: dict[str, Any] = {"rate": float(measured[-1].rate), "skipped": len(measured) - len(applied)}
-    if applied:
-        summary["loss"] = {name: float(np.mean([each.terms[name] for each in applied])) for name in applied[0].terms}
-        summary["gradient_norm"] = float(np.mean([each.gradient_norm for each in applied]))
-        sums = {name: np.array([each.reported[name] for each in applied]).sum(axis=0) for name in applied[0].reported}
-        means = {name: float(total / count) for name, (total, count) in sums.items() if count and np.isfinite(total)}
-        summary |= {"reported": means} if means else {}
-    return summary

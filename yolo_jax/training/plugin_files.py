@@ -11,15 +11,13 @@ import types
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from etils import epath
-
 from yolo_jax.config import is_plugin
 from yolo_jax.errors import UserError, suggest
 from yolo_jax.losses import BOX_LOSSES, assign_best_anchor, assign_by_anchor_iou, assign_by_side_ratio
 from yolo_jax.losses.parts import GIVEN
 from yolo_jax.plugins import WiseIou, assign_by_simota, eiou_loss, focal_loss, siou_loss
 from yolo_jax.recipes import json_or_text
-from yolo_jax.training.identity import digest
+from yolo_jax.storage import digest, to_path
 
 BUILT_IN: dict[str, Any] = {
     **BOX_LOSSES,
@@ -92,7 +90,7 @@ _RUN_FILES: set[str] = set()
 
 def _from_file(reference: str) -> tuple[Any, Source]:
     file, _, name = reference.rpartition(":")
-    path = epath.Path(file).expanduser()
+    path = to_path(file)
     if not path.exists():
         raise UserError(f"{reference}: there is no file {path}. Check its path.")
     try:

@@ -1,5 +1,6 @@
 """A run's folder: whose it is, and the files in it."""
 
+import contextlib
 import dataclasses
 import json
 from collections.abc import Mapping
@@ -9,91 +10,71 @@ from etils import epath
 
 from yolo_jax.config import LOSS_PARTS, Config, is_plugin
 from yolo_jax.errors import UserError
-from yolo_jax.recipes import differences, json_or_text, nest, read_recipe, to_yaml, validate
-from yolo_jax.training.identity import digest
+from yolo_jax.recipes import flatten, json_or_text, nest, read_recipe, to_yaml, validate
+from yolo_jax.storage import Claim, digest, names_in, read_content
+from yolo_jax.training.checkpoints import CHECKPOINTS
 from yolo_jax.training.plugin_files import Source
 from yolo_jax.weights.loading import BEST_MODEL
-from yolo_jax.weights.saved import replace_file
 
 # Data and weights are known by their contents, so a run still resumes after they have moved.
 PLACES = ("data", "data_dir", "weights", "cfg", "names", "out")
-METRICS, PREDICTIONS = "metrics.jsonl", "predictions.jpg"  # a run writes the second last of all
+MAY_CHANGE = (*PLACES, "save_every", "save_seconds", "profile", "rematerialise")
+CONFIG, INPUTS, METRICS = "config.yaml", "inputs.json", "metrics.jsonl"
+CURVES, BATCH, ASSIGNMENT = "curves.png", "batch.jpg", "assignment.png"
+PREDICTIONS = "predictions.jpg"  # a run writes it last of all
+
+Inputs = Mapping[str, str | None]  # what the config can't identify: the data's and weights' contents, the user's code
 
 
-class RunFolder:
-    """`inputs` identifies what the config can't: the contents of the data and weights, and the user's functions."""
-
-    def __init__(self, path: epath.PathLike, config: Config, inputs: dict[str, str | None]) -> None:
-        self.path = epath.Path(path).expanduser()
-        config = _without_folders(config)
-        self.best_model, self.checkpoints = self.path / BEST_MODEL, self.path / "checkpoints"
-        self.curves, self.batch_picture = self.path / "curves.png", self.path / "batch.jpg"
-        self.predictions_picture, self._metrics = self.path / PREDICTIONS, self.path / METRICS
-        self.assignment_picture = self.path / "assignment.png"
-        self._config, self._inputs = self.path / "config.yaml", self.path / "inputs.json"
-        results = [path for path in (self.best_model, self._metrics) if path.exists()]
-        results += self.checkpoints.iterdir() if self.checkpoints.exists() else []
-        if not (self._inputs.exists() and self._config.exists()):
-            self._refuse_to_overwrite(
-                [*results, self._config, self.curves, self.batch_picture, self.predictions_picture]
-            )
-            self._create(config, inputs)
-        elif results:
-            self._check_same_run(config, inputs)
-        else:  # it stopped before it had anything to lose
-            self._create(config, inputs)
-        self.lines: list[dict[str, Any]] = []
-
-    def keep_copies(self, sources: Mapping[str, Source]) -> None:
-        """Each part has a folder, as two files may have one name."""
-        for role, source in sources.items():
-            for name, text in source.items():
-                (self.path / "plugins" / role / name).parent.mkdir(parents=True, exist_ok=True)
-                replace_file(self.path / "plugins" / role / name, text.encode())
-
-    def rewind_log(self, step: int) -> None:
-        """Keep the lines up to a checkpoint's step. Later ones will be written again."""
-        lines = read_log(self.path)
-        if step == 0 and (lines[-1]["epoch"] > 1 if lines else self.best_model.exists()):
-            raise UserError(f"{self.path} holds a run, but no checkpoint to resume it from. Choose a new --out.")
-        self.lines = [line for line in lines if line["step"] <= step]
-
-    def log(self, line: dict[str, Any]) -> None:
-        """The file is replaced whole: a bucket has no append, and a kill leaves no half line."""
-        self.lines.append(line)
-        replace_file(self._metrics, "".join(json.dumps(each) + "\n" for each in self.lines).encode())
-
-    def _refuse_to_overwrite(self, paths: list[epath.Path]) -> None:
-        for path in paths:
-            if path.exists():
-                raise UserError(f"{path} exists, and is not part of a run that can be resumed. Choose a new --out.")
-
-    def _create(self, config: Config, inputs: dict[str, str | None]) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
-        replace_file(self._inputs, json.dumps(inputs, indent=2).encode())
-        replace_file(self._config, to_yaml(dataclasses.replace(config, out=None)).encode())
-
-    def _check_same_run(self, config: Config, inputs: dict[str, str | None]) -> None:
-        stored = json.loads(self._inputs.read_text())
-        changed = {name: (stored.get(name), now) for name, now in inputs.items() if stored.get(name) != now}
-        before = validate(Config, nest(read_recipe(self._config)), str(self._config))
-        changed |= {name: pair for name, pair in differences(before, config).items() if name not in PLACES}
-        if changed:
-            listed = "; ".join(f"{name} was {old}, and is now {new}" for name, (old, new) in changed.items())
+def holds_results(folder: epath.Path, config: Config, inputs: Inputs) -> bool:
+    """Of this run. Any other's are refused, unless it stopped before it had anything to lose."""
+    names = names_in(folder)
+    results = sorted(names & {BEST_MODEL, METRICS}) + [CHECKPOINTS] * bool(names_in(folder / CHECKPOINTS))
+    if not names >= {INPUTS, CONFIG}:
+        for name in [*results, *sorted(names & {CONFIG, CURVES, BATCH, PREDICTIONS})]:
             raise UserError(
-                f"{self.path} holds a different run: {listed}. Repeat its settings to resume, or choose a new --out."
+                f"{folder / name} exists, and is not part of a run that can be resumed. Choose a new --out."
             )
+    if results:
+        _check_same_run(folder, config, inputs)
+    return bool(results)
+
+
+def describe_run(claim: Claim, config: Config, inputs: Inputs, sources: Mapping[str, Source]) -> None:
+    """Each of the user's parts has a folder, as two files may have one name."""
+    claim.write(INPUTS, json.dumps(inputs, indent=2).encode())
+    claim.write(CONFIG, to_yaml(dataclasses.replace(_without_folders(config), out=None)).encode())
+    for role, source in sources.items():
+        for name, text in source.items():
+            claim.write(f"plugins/{role}/{name}", text.encode())
 
 
 def read_log(folder: epath.Path) -> list[dict[str, Any]]:
-    path = folder / METRICS
-    return list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
+    with contextlib.suppress(FileNotFoundError):
+        return list(map(json.loads, read_content(folder / METRICS).splitlines()))
+    return []
 
 
-def fingerprint(config: Config, inputs: Mapping[str, str | None]) -> str:
+def deciding_settings(config: Config) -> dict[str, Any]:
+    """Those that the result depends on, under dotted keys."""
+    settings = flatten(dataclasses.asdict(_without_folders(config)))
+    return {name: value for name, value in settings.items() if name not in MAY_CHANGE}
+
+
+def fingerprint(config: Config, inputs: Inputs) -> str:
     """The same command gives the same one, wherever its files are, and a different command another."""
-    nowhere: dict[str, Any] = dict.fromkeys(PLACES)
-    return digest([to_yaml(dataclasses.replace(_without_folders(config), **nowhere)) + json.dumps(inputs)])
+    return digest([json.dumps([deciding_settings(config), inputs], default=repr)])
+
+
+def _check_same_run(folder: epath.Path, config: Config, inputs: Inputs) -> None:
+    stored = validate(Config, nest(read_recipe(folder / CONFIG)), str(folder / CONFIG))
+    before = json.loads(read_content(folder / INPUTS)) | deciding_settings(stored)
+    now = {**inputs, **deciding_settings(config)}
+    changed = [name for name in before | now if before.get(name) != now.get(name)]
+    if listed := "; ".join(f"{name} was {before.get(name)}, and is now {now.get(name)}" for name in changed):
+        raise UserError(
+            f"{folder} holds a different run: {listed}. Repeat its settings to resume, or choose a new --out."
+        )
 
 
 def _without_folders(config: Config) -> Config:

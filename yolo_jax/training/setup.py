@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import numpy as np
-from etils import epath
 
 from yolo_jax.config import Config
 from yolo_jax.data.classes import are_nameless, pair_classes
@@ -22,10 +21,11 @@ from yolo_jax.evaluation.coco import warn_of_dense_images
 from yolo_jax.evaluation.evaluate import check_scorable
 from yolo_jax.losses import Assigner, BoxLoss, DetectionLoss
 from yolo_jax.models import ModelBuilder, ModelSpec, build_model
+from yolo_jax.storage import to_path
 from yolo_jax.training.anchors import checked_anchors
 from yolo_jax.training.classification import ClassificationObjective, ClassificationTask
 from yolo_jax.training.detection import DetectionObjective, DetectionTask
-from yolo_jax.training.devices import AXIS, choose_devices
+from yolo_jax.training.devices import AXIS, choose_devices, local_among
 from yolo_jax.training.identity import name_of
 from yolo_jax.training.image_task import ImageTask
 from yolo_jax.training.loss_check import check_part
@@ -65,7 +65,7 @@ def set_up(
     assigner: Assigner | None = None,
     model: ModelBuilder | None = None,
 ) -> Setup:
-    devices, origin = choose_devices(config.batch_size, jax.local_devices()), read_origin(config)
+    devices, origin = choose_devices(config.batch_size, jax.devices()), read_origin(config)
     check_switches(config, from_cfg=bool(origin.layers_for(config.task)))
     weights, (training, validation) = origin.weights, _open_splits(config)
 
@@ -81,7 +81,9 @@ def set_up(
     config = resolve_auto(
         config, sampler.steps_per_epoch, len(spec.classes), new_share, None if loss else spec.traits.loss
     )
-    network = build_model(spec, model, precision=config.precision, norm=config.norm, axis_name=AXIS)
+    network = build_model(
+        spec, model, precision=config.precision, norm=config.norm, axis_name=AXIS, rematerialise=config.rematerialise
+    )
     if weights:
         check_weights(network, spec, weights, str(config.weights))
 
@@ -89,7 +91,8 @@ def set_up(
         Optimiser(config.optimiser, config.epochs * sampler.steps_per_epoch),
         training_sizes(config, spec.traits.stride),
     )
-    loader = Loader(training, sampler, max(sizes), config.accumulate, len(devices), resize=spec.resize, sizes=sizes)
+    place = len(local_among(devices)), jax.process_index(), jax.process_count()
+    loader = Loader(training, sampler, max(sizes), config.accumulate, *place, resize=spec.resize, sizes=sizes)
     augment, smoothing = with_early_end(config, optimiser.steps), config.loss.label_smoothing
     if config.task == "classification":
         objective = ClassificationObjective(network, augment, len(spec.classes), smoothing, diagnosing=config.diagnose)
@@ -119,7 +122,7 @@ def _open_splits(config: Config) -> tuple[Split, Split]:
     opener = open_dataset if config.task == "detection" else open_classified
     training, validation = opener(str(config.data), config.data_dir).for_training()
     if config.names and are_nameless(training.classes):
-        names = tuple(read_names(epath.Path(config.names).expanduser()))
+        names = tuple(read_names(to_path(config.names)))
         if len(names) == len(training.classes):
             logger.info("The dataset has no class names, so it takes those of %s.", config.names)
             training, validation = (dataclasses.replace(split, classes=names) for split in (training, validation))

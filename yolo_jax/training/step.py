@@ -36,7 +36,7 @@ class TrainState(NamedTuple):
 
     def averaged_variables(self) -> Variables:
         """What is validated and saved."""
-        return self.average[0].unpack() | self.average[1].unpack()
+        return unpack_average(self.average)
 
 
 class Measurements(NamedTuple):
@@ -45,6 +45,10 @@ class Measurements(NamedTuple):
     gradient_norm: Float[Array, ""]  # before clipping
     rate: Float[Array, ""]
     applied: Bool[Array, ""]  # False if something was not finite
+
+
+def unpack_average(average: tuple[Packed, Packed]) -> Variables:
+    return average[0].unpack() | average[1].unpack()
 
 
 def first_state(variables: Variables, optimiser: Optimiser, objective: Objective) -> TrainState:

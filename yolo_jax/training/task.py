@@ -7,6 +7,7 @@ import flax.linen as nn
 from jaxtyping import Array, Float, Key
 
 from yolo_jax.data.loader import Batch
+from yolo_jax.evaluation.evaluate import Watch
 from yolo_jax.losses import Means, Statistic, Term
 
 
@@ -46,5 +47,5 @@ class Task(Protocol):
 
     def batches(self, start: int, stop: int) -> Iterator[Batch]: ...
 
-    def evaluate(self, variables: dict[str, Any]) -> dict[str, float]:
-        """Metrics by name. The model with the highest `fitness` is kept."""
+    def evaluate(self, variables: dict[str, Any], watch: Watch) -> dict[str, float]:
+        """Metrics by name, with each result passed through `watch`. The model with the highest `fitness` is kept."""

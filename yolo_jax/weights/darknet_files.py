@@ -12,8 +12,9 @@ from yolo_jax.errors import UserError
 from yolo_jax.models import ModelSpec
 from yolo_jax.models.darknet.updating import updated_cfg
 from yolo_jax.recipes import is_recipe, load_config
+from yolo_jax.storage import replace_file, to_path
 from yolo_jax.weights.darknet import encode_darknet_weights, read_darknet_weights
-from yolo_jax.weights.saved import Weights, replace_file
+from yolo_jax.weights.saved import Weights
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ def beside(weights: epath.Path, suffix: str) -> epath.Path | None:
 def read_cfg(cfg: epath.PathLike) -> ModelSpec:
     """The model that a cfg file describes. A recipe stands for the cfg of one of our own YOLOv2 or YOLOv4 models."""
     if not is_recipe(str(cfg)):
-        path = epath.Path(cfg).expanduser()
+        path = to_path(cfg)
         # Only comments hold anything but ASCII, and they come in every encoding.
         return ModelSpec.from_cfg(read_bytes(path).decode("utf-8-sig", errors="replace"), str(path))
     config = load_config(cfg)
@@ -59,7 +60,7 @@ def read_darknet_model(
                 "Give the cfg that it was trained with: --cfg FILE."
             )
         logger.info("%s is read as %s for %d classes, with the anchors %s.", path, family, count, spec.anchors)
-    names_path = epath.Path(names).expanduser() if names else beside(path, ".names")
+    names_path = to_path(names) if names else beside(path, ".names")
     if names_path is None or not weights.has_head:
         return weights
     classes = tuple(read_names(names_path))
@@ -86,7 +87,6 @@ def write_darknet_model(path: epath.Path, weights: Weights) -> list[epath.Path]:
     for each, content in contents.items():
         if each.exists() and each.read_bytes() != content:
             raise UserError(f"{each} exists. Choose another --out, or remove it.")
-    path.parent.mkdir(parents=True, exist_ok=True)
     for each, content in contents.items():
         if not each.exists():
             replace_file(each, content)

@@ -9,6 +9,7 @@ from etils import epath
 
 from yolo_jax.errors import UserError
 from yolo_jax.models import ModelSpec
+from yolo_jax.storage import read_content, to_path
 from yolo_jax.weights.darknet_files import beside, has_darknet_name, read_cfg, read_darknet_model
 from yolo_jax.weights.saved import DESCRIPTION, Weights, read_saved_model
 from yolo_jax.weights.yolov5_pt import SUPPORTED, read_yolov5_pt
@@ -38,8 +39,7 @@ def is_archive(source: epath.PathLike) -> bool:
 
 
 def _starts_with(path: epath.Path, magic: bytes) -> bool:
-    with path.open("rb") as file:
-        return file.read(len(magic)) == magic
+    return read_content(path, 0, len(magic)) == magic
 
 
 def _read(
@@ -54,7 +54,7 @@ def _read(
     if is_archive(path):
         if (cfg or names) and not to_start_from:
             raise UserError(f"{path} carries its own layers and class names. Leave out --cfg and --names.")
-        return _read_archive(path.read_bytes(), path)
+        return _read_archive(read_content(path), path)
     if _starts_with(path, OLD_PYTORCH):
         raise UserError(f"{path} is in the format of PyTorch before 1.6, as YOLOv5 1.0 and 2.0 were. {SUPPORTED}")
     if not (cfg or has_darknet_name(path)):
@@ -66,7 +66,7 @@ def _read(
 
 
 def _locate(source: epath.PathLike) -> epath.Path:
-    path = epath.Path(source).expanduser()
+    path = to_path(source)
     if path.is_dir():
         path /= BEST_MODEL
     if not path.exists():

@@ -13,6 +13,7 @@ from yolo_jax.config import Model
 from yolo_jax.errors import UserError
 from yolo_jax.models import ModelSpec, is_head
 from yolo_jax.recipes import validate
+from yolo_jax.storage import replace_file, to_path
 
 FORMAT_VERSION = 1
 DESCRIPTION = "yolo_jax"
@@ -29,18 +30,15 @@ class Weights(NamedTuple):
 
 
 def save_model(path: epath.PathLike, weights: Weights) -> None:
+    replace_file(to_path(path), encode_model(weights))
+
+
+def encode_model(weights: Weights) -> bytes:
     arrays: dict[str, Any] = traverse_util.flatten_dict(weights.variables, sep="/")
     arrays[DESCRIPTION] = json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(weights.spec)})
     content = io.BytesIO()
     np.savez(content, **arrays)
-    replace_file(epath.Path(path), content.getvalue())
-
-
-def replace_file(path: epath.Path, content: bytes) -> None:
-    """Whenever the process dies, the file is the old one or the new one, whole."""
-    partial = path.with_name(f"{path.name}.partial")
-    partial.write_bytes(content)
-    partial.replace(path)
+    return content.getvalue()
 
 
 def read_saved_model(content: bytes, path: epath.Path) -> Weights:

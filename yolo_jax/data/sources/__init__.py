@@ -11,6 +11,7 @@ from yolo_jax.data.sources.dataset import Dataset
 from yolo_jax.data.sources.files import Files
 from yolo_jax.data.sources.tfds_lookup import data_folder, find_named, find_prepared, how_to_prepare, not_prepared
 from yolo_jax.errors import UserError
+from yolo_jax.storage import absolute
 
 __all__ = ["Dataset", "open_classified", "open_dataset"]
 
@@ -57,7 +58,7 @@ def open_classified(data: epath.PathLike, data_dir: epath.PathLike | None = None
 
 
 def _existing(data: epath.PathLike) -> epath.Path | None:
-    path = epath.Path(data).expanduser().resolve()
+    path = absolute(data)
     return path if os.fspath(data) and path.exists() else None
 
 

@@ -1,19 +1,24 @@
 """What is slow to find out about a dataset, kept in the user's cache folder under its files' fingerprint."""
 
+import contextlib
 import hashlib
+import io
 import json
 import logging
 import os
-import uuid
 import zipfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
 from etils import epath
 
+from yolo_jax import hosts
 from yolo_jax.data.example import Annotation, Problem
+from yolo_jax.errors import BucketError, UserError
 from yolo_jax.machine import cache_folder
+from yolo_jax.storage import is_remote, read_content, replace_file, to_path
+from yolo_jax.threads import map_ahead, reading_threads
 
 logger = logging.getLogger(__name__)
 
@@ -23,33 +28,34 @@ Arrays = dict[str, np.ndarray]
 LabelIndex = tuple[list[Annotation], list[Problem]]
 
 
-def fingerprint(paths: Iterable[epath.Path]) -> str:
-    digest = hashlib.sha256(str(_FORMAT_VERSION).encode())
-    for path in paths:
+def fingerprint(paths: Sequence[epath.Path]) -> str:
+    def stamp(path: epath.Path) -> bytes:
         stat = path.stat()
         # epath's times are whole seconds, and a small local file can be written twice in one.
-        time = stat.mtime if "://" in str(path) else os.stat(path).st_mtime_ns
-        digest.update(repr((str(path), stat.length, time)).encode())
-    return digest.hexdigest()[:32]
+        return repr((str(path), stat.length, stat.mtime if is_remote(path) else os.stat(path).st_mtime_ns)).encode()
+
+    stamps = map_ahead(stamp, paths, reading_threads(remote=is_remote(paths[0])))
+    return hashlib.sha256(str(_FORMAT_VERSION).encode() + b"".join(stamps)).hexdigest()[:32]
 
 
 def cached_arrays(key: str, compute: Callable[[], Arrays]) -> Arrays:
     """The cache only saves time: a damaged entry is made again, and a folder that can't be written is no error."""
-    path = epath.Path(cache_folder()) / f"{key}.npz"
-    try:
-        with path.open("rb") as file:
-            return dict(np.load(file))
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
-        pass
-    arrays = compute()
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{uuid.uuid4().hex}")  # other processes may be writing the same entry
-        with draft.open("wb") as file:
-            np.savez(file, allow_pickle=False, **arrays)
-        draft.replace(path)
-    except OSError as error:
-        logger.warning("%s can't be written (%s), so the dataset will be scanned again next time", path, error)
+    path, arrays = to_path(cache_folder()) / f"{key}.npz", None
+    with contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile):
+        arrays = dict(np.load(io.BytesIO(read_content(path))))
+    keys, found = zip(*hosts.gather((key, arrays is not None), "a TFDS dataset"), strict=True)
+    shared = len(set(keys)) == 1  # hosts that read the very same files share the work out
+    if arrays is not None and (all(found) or not shared):
+        return arrays
+    with contextlib.nullcontext() if shared else hosts.alone():
+        arrays = compute()
+    if hosts.is_first() or not is_remote(path):
+        content = io.BytesIO()
+        np.savez(content, allow_pickle=False, **arrays)
+        try:
+            replace_file(path, content.getvalue())
+        except (UserError, BucketError) as error:
+            logger.warning("%s can't be written (%s), so the dataset will be scanned again", path, error.__cause__)
     return arrays
 
 

@@ -12,6 +12,7 @@ from yolo_jax.data.example import Annotation, Problem, Split
 from yolo_jax.data.images import IMAGE_SUFFIXES, upright_size
 from yolo_jax.data.sources.dataset import split_role
 from yolo_jax.errors import UserError
+from yolo_jax.storage import absolute, is_remote, read_content
 
 IMAGE_FOLDERS = ("jpegimages", "images", "imgs", "img")
 _NEVER_FOLDERS = IMAGE_SUFFIXES | {".txt", ".xml", ".json"}
@@ -20,7 +21,8 @@ _NEVER_FOLDERS = IMAGE_SUFFIXES | {".txt", ".xml", ".json"}
 class Files:
     """Answers from listings, made once per folder: in a bucket, a question about each file would be a request."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, keep_listings: bool = True) -> None:
+        self._keep_listings = keep_listings
         self._listings: dict[str, frozenset[str]] = {}
 
     def names(self, folder: epath.PathLike) -> frozenset[str]:
@@ -34,7 +36,7 @@ class Files:
             except OSError as error:
                 raise _cannot_read(folder, error) from error
             self._listings[key] = frozenset(name for name in names if name[0] != "." and name != "__MACOSX")
-        return self._listings[key]
+        return self._listings[key] if self._keep_listings else self._listings.pop(key)
 
     def walk(self, folder: epath.Path, suffixes: Collection[str], depth: int = 16) -> Iterator[epath.Path]:
         """The files with these suffixes, in order of name, down to `depth` folders below. Links are followed."""
@@ -64,7 +66,7 @@ class Files:
         tail = posixpath.expanduser(written).replace("\\", "/").rstrip("/")
         while tail:
             for folder in folders:
-                path = (epath.Path(tail) if "://" in tail else folder / tail).resolve()
+                path = absolute(tail if "://" in tail else folder / tail)
                 if self._exists(path):
                     return path
             tail = tail.partition("/")[2]
@@ -81,7 +83,7 @@ class Files:
         if from_elsewhere and not tails:
             return path
         places = [
-            (folder / posixpath.expanduser(tail)).resolve() for folder in folders for tail in (written, whole, *tails)
+            absolute(folder / posixpath.expanduser(tail)) for folder in folders for tail in (written, whole, *tails)
         ]
         return path if path in places or "://" in written else None
 
@@ -121,7 +123,7 @@ def group_by_split(paths: Iterable[epath.Path], root: epath.Path) -> dict[str, l
 
 def read_bytes(path: epath.PathLike) -> bytes:
     try:
-        return epath.Path(path).read_bytes()
+        return read_content(path)
     except OSError as error:
         raise _cannot_read(path, error) from error
 
@@ -159,7 +161,8 @@ def split_of_files(
     for annotation in annotations:
         if "://" not in annotation.name and not os.path.exists(annotation.name):
             raise UserError(f"{annotation.name}: a link to an image that is not there. Restore it, or remove the link.")
-    return Split(origin, tuple(classes), annotations, partial(_read_image, annotations), tuple(problems), labels_at)
+    read, remote = partial(_read_image, annotations), any(is_remote(each.name) for each in annotations[:1])
+    return Split(origin, tuple(classes), annotations, read, tuple(problems), labels_at, remote=remote)
 
 
 def missing_image(written: str, folders: Iterable[epath.Path], place: str) -> UserError:

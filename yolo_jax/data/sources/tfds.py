@@ -79,8 +79,12 @@ def _read_labels(layout: _Layout, records: Records) -> LabelIndex:
 
 
 def _scan(records: Records, layout: _Layout) -> LabelIndex:
-    problems: list[Problem] = []
-    return [_annotation(record, layout, place, problems) for place, record in records.scan()], problems
+    def parse(place: str, record: Record) -> tuple[Annotation, list[Problem]]:
+        problems: list[Problem] = []
+        return _annotation(record, layout, place, problems), problems
+
+    parsed = records.scan(parse)
+    return [annotation for annotation, _ in parsed], [problem for _, problems in parsed for problem in problems]
 
 
 def _annotation(record: Record, layout: _Layout, place: str, problems: list[Problem]) -> Annotation:

@@ -9,6 +9,7 @@ from yolo_jax.data.sources.cache import Arrays, LabelIndex, cached_arrays
 from yolo_jax.data.sources.classified import FOR_DETECTION, classified_annotations
 from yolo_jax.data.sources.dataset import Dataset
 from yolo_jax.data.sources.tfds_records import (
+    Record,
     Records,
     box_features,
     dataset_of_records,
@@ -41,14 +42,14 @@ def _read_labels(class_count: int, records: Records) -> LabelIndex:
 
 
 def _scan(class_count: int, records: Records) -> Arrays:
-    names, labels = [], []
-    for place, record in records.scan():
+    def parse(place: str, record: Record) -> tuple[str, int]:
         [label] = record_values(record, "label") or [-1]
         if not 0 <= label < class_count:
             cause = "the image has no label" if label == -1 else f"there is no class {label}"
             raise UserError(f"{place}: {cause}. Use a split that has a class for each image.")
-        names.append(image_name(record).replace(_SEPARATOR, ""))
-        labels.append(label)
+        return image_name(record).replace(_SEPARATOR, ""), label
+
+    names, labels = zip(*records.scan(parse), strict=True)
     return {
         "names": np.frombuffer(_SEPARATOR.join(names).encode(), np.uint8),
         "labels": np.array(labels, np.min_scalar_type(class_count)),

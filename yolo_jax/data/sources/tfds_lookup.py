@@ -8,12 +8,13 @@ from etils import epath
 
 from yolo_jax.data.sources.files import Files
 from yolo_jax.errors import UserError
+from yolo_jax.storage import absolute
 
 _TFDS_NAME = re.compile(r"[a-zA-Z]\w*(/\w[\w.-]*)?(:\d+\.\d+\.\d+)?")
 
 
 def data_folder(data_dir: epath.PathLike | None) -> epath.Path:
-    return epath.Path(data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser().resolve()
+    return absolute(data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
 
 
 def find_named(name: str, data_dir: epath.Path) -> epath.Path | None:

@@ -1,10 +1,10 @@
 """The metadata and records of a prepared TFDS dataset, in ArrayRecord or TFRecord files."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import tensorflow_datasets as tfds
 from array_record.python.array_record_data_source import ArrayRecordDataSource
@@ -13,11 +13,14 @@ from google.protobuf.json_format import ParseError
 from google.protobuf.message import DecodeError
 from tensorflow_datasets.proto import tf_example_pb2
 
+from yolo_jax import hosts
 from yolo_jax.data.example import Split
 from yolo_jax.data.sources.cache import LabelIndex, fingerprint
 from yolo_jax.data.sources.dataset import Dataset
 from yolo_jax.data.sources.tfrecord import TFRecordSource
-from yolo_jax.errors import UserError
+from yolo_jax.errors import BucketError, UserError
+from yolo_jax.storage import is_remote
+from yolo_jax.threads import reading_threads
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +28,7 @@ _SOURCES = {"array_record": ArrayRecordDataSource, "tfrecord": TFRecordSource}
 _LONG_SCAN = 5_000  # images
 _REMEDY = "Copy or prepare the dataset again."
 Record = Mapping[str, Any]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -39,20 +43,26 @@ class Records:
         try:
             return tf_example_pb2.Example.FromString(self.source[index]).features.feature
         except (DecodeError, OSError, RuntimeError) as error:
+            if is_remote(self.origin) and not (isinstance(error, DecodeError) or "Corrupted" in str(error)):
+                raise BucketError(f"{self.place(index)}: {error}") from error
             raise UserError(f"{self.place(index)}: can't be read ({error}). {_REMEDY}") from error
 
     def image(self, index: int) -> bytes:
         return self.features(index)["image"].bytes_list.value[0]
 
+    def named_image(self, index: int) -> tuple[str, bytes]:
+        record = self.features(index)
+        return image_name(record) or self.place(index), b"".join(record["image"].bytes_list.value[:1])
+
     def place(self, index: int) -> str:
         return f"{self.origin}, record {index}"
 
-    def scan(self) -> Iterator[tuple[str, Record]]:
-        """Every record, after its place."""
-        count = len(self.source)
+    def scan(self, parse: Callable[[str, Record], T]) -> list[T]:
+        """`parse` gets each record after its place."""
+        count, threads = len(self.source), reading_threads(remote=is_remote(self.origin))
         if count >= _LONG_SCAN:
             logger.info("%s: reading the labels of %d images; this is done once", self.origin, count)
-        return ((self.place(i), self.features(i)) for i in range(count))
+        return hosts.share_out(lambda i: parse(self.place(i), self.features(i)), range(count), threads, "records")
 
 
 def record_values(record: Record, *keys: str) -> Sequence[Any]:
@@ -106,22 +116,27 @@ def dataset_of_records(
     read_labels: Callable[[Records], LabelIndex],
     labels_at: str,
 ) -> Dataset:
-    file_format = info.file_format.value if info.file_format else "tfrecord"
-    if file_format not in _SOURCES:
-        raise UserError(f"{folder}: its files are {file_format}. Prepare it with file_format='array_record'.")
-
     def read_split(split: tfds.core.SplitInfo) -> Split:
-        origin = f"{folder} ({split.name})"
         if not split.num_examples:
-            return Split(origin, tuple(classes), [], [].__getitem__)
-        records = _open_records(origin, folder, split, file_format)
+            return Split(f"{folder} ({split.name})", tuple(classes), [], [].__getitem__)
+        records = open_records(folder, info, split.name)
         annotations, problems = read_labels(records)
-        return Split(origin, tuple(classes), annotations, records.image, tuple(problems), labels_at, prepared=True)
+        described = records.origin, tuple(classes), annotations, records.image, tuple(problems), labels_at
+        return Split(*described, prepared=True, remote=is_remote(folder))
 
+    _file_format(folder, info)
     return Dataset(str(folder), classes, {name: partial(read_split, split) for name, split in info.splits.items()})
 
 
-def _open_records(origin: str, folder: epath.Path, split: tfds.core.SplitInfo, file_format: str) -> Records:
+def _file_format(folder: epath.Path, info: tfds.core.DatasetInfo) -> str:
+    file_format = info.file_format.value if info.file_format else "tfrecord"
+    if file_format not in _SOURCES:
+        raise UserError(f"{folder}: its files are {file_format}. Prepare it with file_format='array_record'.")
+    return file_format
+
+
+def open_records(folder: epath.Path, info: tfds.core.DatasetInfo, split_name: str) -> Records:
+    split, origin, file_format = info.splits[split_name], f"{folder} ({split_name})", _file_format(folder, info)
     shards = [epath.Path(path) for path in split.filepaths]
     try:
         key = fingerprint([folder / "dataset_info.json", folder / "features.json", *shards])

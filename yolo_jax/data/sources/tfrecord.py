@@ -5,9 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 from etils import epath
+from jaxtyping import Int
 
+from yolo_jax import hosts
 from yolo_jax.data.sources.cache import Arrays, cached_arrays, fingerprint
 from yolo_jax.errors import UserError
+from yolo_jax.storage import is_remote, read_content
+from yolo_jax.threads import reading_threads
 
 # A record is its length, the length's checksum, the payload, and the payload's checksum.
 _HEADER = struct.Struct("<QI")
@@ -26,20 +30,22 @@ class TFRecordSource:
 
     def __getitem__(self, index: int) -> bytes:
         shard, start, length = self._spans[index].tolist()
-        with self._paths[shard].open("rb") as file:
-            file.seek(start)
-            return file.read(length)
+        return read_content(self._paths[shard], start, length)
 
     def _scan(self) -> Arrays:
-        spans = []
-        for shard, path in enumerate(self._paths):
-            position, size = 0, path.stat().length
-            with path.open("rb") as file:
-                while position + _HEADER.size <= size:
-                    file.seek(position)
-                    length, _ = _HEADER.unpack(file.read(_HEADER.size))
-                    spans.append((shard, position + _HEADER.size, length))
-                    position += _HEADER.size + length + _FOOTER_SIZE
-            if position != size:
-                raise UserError(f"{path}: cut short, or not an uncompressed TFRecord file. Copy or prepare it again.")
-        return {"spans": np.array(spans, np.int64).reshape(-1, 3)}
+        threads = reading_threads(remote=is_remote(self._paths[0]))
+        spans = hosts.share_out(self._spans_in, range(len(self._paths)), threads, "files of records")
+        return {"spans": np.concatenate(spans)}
+
+    def _spans_in(self, shard: int) -> Int[np.ndarray, "records 3"]:
+        path, spans, position = self._paths[shard], [], 0
+        size = path.stat().length
+        with path.open("rb") as file:
+            while position + _HEADER.size <= size:
+                file.seek(position)
+                length, _ = _HEADER.unpack(file.read(_HEADER.size))
+                spans.append((shard, position + _HEADER.size, length))
+                position += _HEADER.size + length + _FOOTER_SIZE
+        if position != size:
+            raise UserError(f"{path}: cut short, or not an uncompressed TFRecord file. Copy or prepare it again.")
+        return np.array(spans, np.int64).reshape(-1, 3)

@@ -30,6 +30,7 @@ def join_years(open_name: Callable[[str], Dataset]) -> Dataset:
             tuple(problem for part in parts for problem in part.problems),
             parts[0].labels_at,
             prepared=True,
+            remote=parts[0].remote,
         )
 
     return Dataset(NAME, first.classes, {"train": read_train, "validation": partial(first.read, "test")})

@@ -1,0 +1,67 @@
+"""How fast a host feeds its devices, from a disk and from a slow bucket; and the memory that bulk prediction takes."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+import cv2
+from harness import ROOT, SHARED, WEIGHTS, YOLO_JAX, describe_machine, run, scratch_folder
+
+sys.path.insert(0, str(ROOT / "tests"))
+from emulated_bucket import EmulatedBucket
+from jobs import Job
+
+LOADER = """
+import time
+from yolo_jax.data.loader import Loader, label_counts
+from yolo_jax.data.sampling import Sampler
+from yolo_jax.data.sources import open_dataset
+split = open_dataset({data!r}).for_evaluation()
+stream = Loader(split, Sampler(label_counts(split), 64, 0), 640, local_devices=4).stream(0, 42)
+next(stream), next(stream)
+began, used = time.perf_counter(), time.process_time()
+images = 64 * sum(1 for _ in stream)
+seconds, used = time.perf_counter() - began, time.process_time() - used
+stream.close()
+print(f"{{images / seconds:.0f}} images a second; {{1000 * used / images:.1f}} ms of CPU an image")
+"""
+
+
+def loader() -> None:
+    """COCO's photos as TFDS, to canvases of 640 px, for Mosaic in updates of 64."""
+    run([*YOLO_JAX, "convert", "--data", SHARED / "data/coco_val150", "--out", "coco"])
+    print("From a disk:", Job("-c", LOADER.format(data="coco")).ends().splitlines()[-1])
+    with EmulatedBucket() as bucket:
+        script, bucket.latency = LOADER.format(data=bucket.put_folder("coco", Path("coco"))), 0.05
+        job = Job("-c", script, environment=bucket.environment(Path.cwd()))
+        print("From a bucket, 50 ms away:", job.ends().splitlines()[-1])
+
+
+def memory() -> None:
+    """YOLOv5n at 64 px. The first job compiles, and is not counted."""
+    photos = sorted((SHARED / "data/coco_val150").rglob("*.jpg"))
+    small = [cv2.imencode(".jpg", cv2.resize(cv2.imread(str(photo)), (64, 48)))[1] for photo in photos]
+    for count in (10, 5_000, 50_000):
+        Path(folder := f"photos{count}").mkdir()
+        for index in range(count):
+            small[index % len(small)].tofile(f"{folder}/{index}.jpg")
+        job = Job("predict", "--weights", WEIGHTS, "--image-size", 64, folder, "--out", f"found{count}")
+        _, status, usage = os.wait4(job.process.pid, 0)
+        assert status == 0, job.output
+        if count > 10:
+            print(f"{count:,} images: at most {usage.ru_maxrss / 1024:.0f} MiB, and {usage.ru_utime:.0f} s of CPU")
+
+
+def main() -> None:
+    cases = {case.__name__: case for case in (loader, memory)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
+    print(describe_machine())
+    for name in parser.parse_args().cases:
+        with scratch_folder():
+            cases[name]()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""What can be shown of TPUs and GPUs without one."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+from samples import assert_close, randomly_filled, three_convs
+
+import yolo_jax
+from yolo_jax.config import Inference, Model
+from yolo_jax.inference import Detector
+from yolo_jax.models import ModelSpec, build_model, initialise
+from yolo_jax.models.cost import count_flops
+from yolo_jax.training.devices import parallel_step
+from yolo_jax.training.setup import set_up
+from yolo_jax.training.step import first_state
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+
+def step_and_arguments(shapes, recipe, settings, model=None):
+    setup = set_up(yolo_jax.load_config(recipe, settings, data=shapes, image_size=64, batch_size=8), model=model)
+    objective, weights = setup.task.objective, randomly_filled(setup.task.spec, model)
+    state = first_state(weights.variables, setup.optimiser, objective)
+    arguments = state, next(setup.task.batches(0, 1)), jax.random.key(0)
+    return parallel_step(objective, setup.optimiser, setup.devices), arguments, weights
+
+
+@pytest.mark.parametrize("recipe", ["yolov2", "yolov4", "yolov5n"])
+def test_the_step_and_the_detector_lower_for_tpu_and_cuda(shapes, recipe):
+    settings = {"precision": "bfloat16", "model.width": 0.03, "model.depth": 0.1}
+    step, arguments, weights = step_and_arguments(shapes, recipe, settings)
+    detector = Detector(weights, Inference(precision="bfloat16"))
+    for program in (jax.jit(step).trace(*arguments), jax.jit(detector.apply).trace(np.zeros((2, 64, 64, 3), np.uint8))):
+        for platform in ("tpu", "cuda"):
+            text = program.lower(lowering_platforms=(platform,)).as_text()
+            convolutions = [line for line in text.splitlines() if "stablehlo.convolution" in line]
+            assert convolutions and all(line.endswith("bf16>") for line in convolutions)
+            assert not re.search(r"[<x]f64>|callback|stablehlo\.(send|recv|outfeed)", text)
+
+
+def test_rematerialising_gives_the_same_update(shapes):
+    results = []
+    for settings in ({}, {"rematerialise": True}):
+        step, arguments, _ = step_and_arguments(shapes, "yolov5n", settings, three_convs)
+        state, measured = step(*arguments)
+        results.append((state.params, state.statistics, measured.gradient_norm))
+    assert_close(*results, 1e-5)
+
+
+def test_rematerialising_keeps_less_for_the_backward_pass():
+    spec = ModelSpec(Model(), ("a",), 64)
+
+    def kept(**options):
+        model = build_model(spec, **options)
+
+        def pull_back(variables):
+            def run(variables):
+                return model.apply(variables, np.zeros((4, 256, 256, 3), "f4"), train=True, mutable=True)[0]
+
+            return jax.vjp(run, variables)[1]
+
+        shapes = jax.eval_shape(pull_back, jax.eval_shape(lambda: initialise(model, jax.random.key(0))))
+        return sum(leaf.size for leaf in jax.tree.leaves(shapes))
+
+    assert kept(rematerialise=True) < kept() / 2
+
+
+def test_yolov5ns_flops_are_the_published_ones():
+    model = build_model(ModelSpec(Model(), tuple(map(str, range(80))), 64))
+    program = jax.make_jaxpr(lambda: initialise(model, jax.random.key(0)))()
+    assert count_flops(program.jaxpr) * (640 / 64) ** 2 == pytest.approx(4.5e9, abs=0.05e9)

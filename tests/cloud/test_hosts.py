@@ -1,0 +1,79 @@
+import json
+import signal
+
+import pytest
+from emulated_bucket import free_port
+from jobs import Job, last_state, log_of, on_hosts, saved_steps
+from samples import assert_close
+
+from yolo_jax.cli import main
+from yolo_jax.data.convert import write_tfds
+from yolo_jax.data.shapes import generate_shapes
+
+
+def assert_same_within_rounding(folder, other):
+    assert_close(last_state(folder)["last"]["params"], last_state(other)["last"]["params"], 1e-3)
+    assert [line["step"] for line in log_of(folder)] == [line["step"] for line in log_of(other)]
+    assert log_of(folder)[-1]["ap"] == pytest.approx(log_of(other)[-1]["ap"], abs=1e-4) and log_of(other)[-1]["ap"] > 0
+
+
+def test_two_hosts_of_two_devices_train_score_and_predict_as_one_does(command, unbroken, shapes, photos, tmp_path):
+    first, second = (job.ends() for job in on_hosts(*command, "--out", tmp_path / "run", devices=2))
+    assert "4 CPU device(s) of 2 host(s)" in first and "epoch" not in second
+    assert_same_within_rounding(tmp_path / "run", unbroken)
+
+    scoring = ["eval", "--weights", unbroken, "--data", shapes, "--json", tmp_path / "scores.json"]
+    assert ["6 images" in job.ends() for job in on_hosts(*scoring, each=[()] * 2)] == [True, False]
+    assert json.loads((tmp_path / "scores.json").read_text())["ap"] == max(x.get("ap", 0) for x in log_of(unbroken))
+
+    predicting = ["predict", "--weights", unbroken, "--score", 0.01, photos, "--out"]
+    for job in [*on_hosts(*predicting, tmp_path / "two"), Job(*predicting, tmp_path / "one")]:
+        job.ends()
+    assert (tmp_path / "two/detections.jsonl").read_text() == (tmp_path / "one/detections.jsonl").read_text()
+    assert len({path.name.split("-")[1] for path in (tmp_path / "two/.progress").glob("*.gz")}) == 2
+
+
+def test_a_signal_or_a_death_on_one_host_ends_both_and_one_host_goes_on(command, unbroken, tmp_path):
+    first, second = on_hosts(*command, "--out", tmp_path, devices=2, environment={"NUMBERED_AS_A_POD": "1"})
+    assert first.wait_until(lambda: log_of(tmp_path)), first.output
+    second.process.send_signal(signal.SIGTERM)
+    second.ends(143)
+    stopped_at = saved_steps(tmp_path)[-1]
+    assert f"Saved after update {stopped_at}." in first.ends(143)
+
+    first, second = on_hosts(*command, "--out", tmp_path, devices=2)
+    second.kill_when(lambda: saved_steps(tmp_path)[-1] > stopped_at)
+    assert "Another host has stopped" in first.ends(1) and saved_steps(tmp_path)[-1] < 96
+
+    Job(*command, "--out", tmp_path).ends()
+    assert_same_within_rounding(tmp_path, unbroken)
+
+
+@pytest.mark.parametrize(
+    ("own", "message"),
+    [
+        ("--seed 1", "seed is 0 on host 0, and 1 on host 1"),
+        ("--data other", "The hosts disagree"),
+        ("--data nowhere.yaml", "On host 1: nowhere.yaml: no such file"),
+        ("--out elsewhere", "elsewhere is not the folder that host 0 has"),
+    ],
+)
+def test_hosts_that_differ_all_stop_and_say_why(command, tmp_path, own, message):
+    write_tfds({"train": generate_shapes(30, seed=5), "validation": generate_shapes(6, seed=1)}, tmp_path / "other")
+    for job in on_hosts(*command, "--out", "run", each=[(), own.split()], cwd=tmp_path):
+        assert message in job.ends(1)
+
+
+def test_slurms_tasks_find_each_other(weights, photos, tmp_path):
+    port = str(free_port())
+    slurm = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_NTASKS": "2", "SLURM_LOCALID": "0"}
+    slurm |= {"JAX_COORDINATOR_PORT": port, "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
+    command = ["predict", "--weights", weights, photos, "--out", tmp_path / "out"]
+    jobs = [Job(*command, environment=slurm | {"SLURM_PROCID": task}) for task in "01"]
+    assert ["30 images" in job.ends() for job in jobs] == [True, False]
+
+
+@pytest.mark.parametrize("flags", ["--hosts 2", "--coordinator a --hosts 2 --host-index 0", "--host-index 1"])
+def test_half_of_the_flags_are_refused(flags, capsys):
+    assert main(["predict", "--weights", "w", "x", *flags.split()]) == 1
+    assert "together" in capsys.readouterr().err

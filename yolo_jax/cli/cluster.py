@@ -1,0 +1,78 @@
+"""Joins the hosts of one job, which all run the same command."""
+
+import argparse
+import logging
+import os
+import re
+import sys
+from typing import Any
+
+from yolo_jax.cli.watchdog import give_up_after, patience
+from yolo_jax.errors import UserError
+
+PATIENCES_TO_JOIN = 5
+# What a launcher sets. With one task there is nothing to join, and JAX would keep all GPUs but one from it.
+_TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
+
+
+def add_cluster_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("many hosts", "found without flags on TPU pods, and under Slurm and Open MPI")
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="the address of host 0")
+    group.add_argument("--hosts", metavar="N", type=int, help="how many there are; 1 keeps this one alone")
+    group.add_argument("--host-index", metavar="I", type=int, help="this one's number, from 0")
+
+
+def join_hosts(arguments: argparse.Namespace) -> None:
+    import jax
+
+    address, count, index = given = arguments.coordinator, arguments.hosts, arguments.host_index
+    if count == 1 or jax.distributed.is_initialized() or (given == (None,) * 3 and not _is_launched()):
+        return
+    options: dict[str, Any] = {}
+    if given != (None,) * 3:
+        if None in given or not 0 <= index < count or not re.fullmatch(r".+:\d+", address):
+            raise UserError("Give --coordinator HOST:PORT, --hosts N and --host-index, from 0 to N − 1, together.")
+        # JAX listens on every interface, even when it is told of one that only this machine has.
+        is_loopback = address.startswith(("127.", "localhost:", "[::1]"))
+        options = {
+            "cluster_detection_method": "deactivate",
+            "coordinator_bind_address": (is_loopback and address) or None,
+        }
+
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow a SIGTERM before the first update
+    # Only host 0 stores compilations. If it alone found one, the others would wait for its share of the tuning.
+    if "xla_gpu_shard_autotuning" not in (xla_flags := os.environ.get("XLA_FLAGS", "")):
+        os.environ["XLA_FLAGS"] = f"{xla_flags} --xla_gpu_shard_autotuning=false".strip()
+    seconds = PATIENCES_TO_JOIN * patience()
+    alarm = give_up_after(seconds, f"Not all hosts joined in {seconds} s. Start the command on each.")
+    jax.distributed.initialize(
+        address, count, index, initialization_timeout=2 * seconds, heartbeat_timeout_seconds=patience(), **options
+    )
+    alarm.cancel()
+
+    from yolo_jax import hosts
+
+    with hosts.together():
+        if not hosts.is_first():
+            logging.getLogger("yolo_jax").setLevel(logging.ERROR)
+
+
+def is_lost_host(error: BaseException) -> bool:
+    """Whether a collective failed."""
+    is_joined = "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
+    return is_joined and re.search(r"Gloo|gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED", str(error)) is not None
+
+
+def _is_launched() -> bool:
+    from jax._src import cloud_tpu_init
+    from jax._src.clusters import cloud_tpu_cluster as tpu
+
+    counts = [os.environ.get(name) for name in _TASK_COUNTS]
+    if "SLURM_STEP_NODELIST" in os.environ:
+        counts[0] = counts[0] or os.environ.get("SLURM_NTASKS")
+    return any(int(count or 1) > 1 for count in counts) or (
+        cloud_tpu_init.running_in_cloud_tpu_vm
+        and any(
+            kind.is_env_present() and kind.get_process_count() > 1 for kind in (tpu.GkeTpuCluster, tpu.GceTpuCluster)
+        )
+    )

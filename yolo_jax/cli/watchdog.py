@@ -1,0 +1,60 @@
+"""Ends a process that would otherwise hang. The buckets' clients try again for up to a quarter of an hour."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from yolo_jax.errors import BucketError, UserError
+
+PATIENCE, GRACE = 60, 5  # seconds
+
+
+def patience() -> int:
+    """For how long a bucket or a host may be silent."""
+    text = os.environ.get("YOLO_JAX_PATIENCE") or str(PATIENCE)
+    if not text.isdecimal() or not int(text):
+        raise UserError(f"YOLO_JAX_PATIENCE is '{text}'. Make it a whole number of seconds.")
+    return int(text)
+
+
+def watch_buckets() -> None:
+    """Each one that the process has used, from then on."""
+    threading.Thread(target=_watch, args=[patience()], daemon=True).start()
+
+
+def _give_up(message: str) -> NoReturn:
+    """What is saved is whole at every moment, so there is nothing to wait for."""
+    print(f"error: {message}", file=sys.stderr, flush=True)
+    os._exit(1)
+
+
+def exit_soon(status: int) -> None:
+    """After a failure, a thread may still wait for a bucket, and JAX waits for the other hosts."""
+    sys.stdout.flush()
+    _after(GRACE, os._exit, status)
+
+
+def give_up_after(seconds: float, message: str) -> threading.Timer:
+    """Unless the timer is cancelled."""
+    return _after(seconds, _give_up, message)
+
+
+def _after(seconds: float, function: Callable[[Any], object], argument: object) -> threading.Timer:
+    timer = threading.Timer(seconds, function, [argument])
+    timer.daemon = True
+    timer.start()
+    return timer
+
+
+def _watch(seconds: int) -> None:
+    while True:
+        time.sleep(min(seconds / 4, 5))
+        buckets = sys.modules.get("yolo_jax.storage.buckets")
+        for name, path in list(getattr(buckets, "reached", {}).items()):
+            alarm = give_up_after(seconds, str(BucketError(f"gs://{name} has not answered for {seconds} s")))
+            while not buckets.answers(path):  # type: ignore[union-attr]
+                time.sleep(1)
+            alarm.cancel()

@@ -1,0 +1,76 @@
+"""Reading and writing that mean the same on a disk and in a bucket."""
+
+import contextlib
+import io
+import os
+import pathlib
+import posixpath
+import shutil
+import uuid
+
+from etils import epath
+
+from yolo_jax.errors import UserError
+from yolo_jax.storage import buckets
+from yolo_jax.storage.buckets import is_remote
+
+PARTIAL = ".partial"
+
+
+def to_path(typed: epath.PathLike) -> epath.Path:
+    """Every path that a user gives comes through here, so a bucket's client is set right before its first use."""
+    if is_remote(typed):
+        buckets.client(typed)
+    return epath.Path(typed).expanduser()
+
+
+def absolute(typed: epath.PathLike) -> epath.Path:
+    """epath's `resolve` takes a bucket for a folder in the working one."""
+    path = to_path(typed)
+    return epath.Path("gs://" + posixpath.normpath(str(path)[len("gs://") :])) if is_remote(path) else path.resolve()
+
+
+def names_in(folder: epath.Path) -> set[str]:
+    """None if there is no such folder."""
+    with (
+        contextlib.suppress(FileNotFoundError),
+        buckets.naming(folder) if is_remote(folder) else contextlib.nullcontext(),
+    ):
+        return {path.name for path in folder.iterdir()}
+    return set()
+
+
+def read_content(path: epath.PathLike, start: int = 0, length: int | None = None) -> bytes:
+    """From a bucket, in one request: epath's reading takes three."""
+    if is_remote(path):
+        with buckets.naming(path):
+            span = {} if length is None else {"start": start, "end": start + length}
+            return buckets.client(path).cat_file(os.fspath(path), **span)
+    with open(path, "rb") as file:
+        file.seek(start)
+        return file.read(length)
+
+
+def replace_file(path: epath.Path, content: bytes | pathlib.Path) -> None:
+    """Whenever the machine dies, the file is the old one or the new one, whole. `content` may be a local file."""
+    if is_remote(path):
+        buckets.upload(path, content)
+        return
+    partial = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        source = io.BytesIO(content) if isinstance(content, bytes) else content.open("rb")
+        with source, open(partial, "wb") as file:
+            shutil.copyfileobj(source, file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise cannot_write(path, error) from error
+
+
+def cannot_write(path: epath.PathLike, error: Exception) -> UserError:
+    cause = getattr(error, "strerror", None) or " ".join(str(error).split())[:400]
+    return UserError(f"{path} can't be written: {cause}. Make room or mend that, and run the same command again.")
