@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from yolo_jax.inference import Classifier, Detector, load
     from yolo_jax.recipes import load_config
     from yolo_jax.research import compare
-    from yolo_jax.training import train
+    from yolo_jax.training.launch import train
 
 __all__ = ["Classifier", "Config", "Detector", "UserError", "compare", "load", "load_config", "train"]
 
@@ -23,7 +23,7 @@ _HOMES = {
     "compare": "research",
     "load": "inference",
     "load_config": "recipes",
-    "train": "training",
+    "train": "training.launch",
 }
 
 

@@ -1,10 +1,42 @@
 """The errors that the command prints without a traceback."""
 
 import difflib
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 
 class UserError(Exception):
     """Something that the user can mend. The message names the file, the place and the remedy."""
+
+
+class Refused(UserError):
+    """Many places that each stop the work. The message has the first few."""
+
+    SHOWN = 10
+
+    def __init__(self, causes: list[str]) -> None:
+        super().__init__(causes)
+        self.causes = causes
+
+    def __str__(self) -> str:
+        more = len(self.causes) - self.SHOWN
+        return "\n".join(self.causes[: self.SHOWN] + [f"{more} more: `yolo-jax inspect` lists them."] * (more > 0))
+
+
+def map_or_refuse(function: Callable[[T], U], items: Iterable[T]) -> list[U]:
+    """It goes on past a UserError, so that the user can mend all at once."""
+    results, causes = [], []
+    for item in items:
+        try:
+            results.append(function(item))
+        except UserError as error:
+            causes += error.causes if isinstance(error, Refused) else [str(error)]
+    if causes:
+        raise Refused(causes)
+    return results
 
 
 class Diverged(UserError):

@@ -3,7 +3,7 @@
 import collections
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self, TypeVar
 
@@ -19,6 +19,12 @@ LONGEST_WRITE = 900  # seconds
 def reading_threads(*, remote: bool) -> int:
     """Those that read from a bucket mostly wait."""
     return max(64, 4 * usable_cores()) if remote else 2 * usable_cores()
+
+
+def in_chunks(items: Sequence[T], remote: bool) -> list[Sequence[T]]:
+    """A thread's turn costs as much as a small local file."""
+    size = 1 if remote else 32
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def map_ahead(function: Callable[[T], U], items: Iterable[T], threads: int) -> Iterator[U]:

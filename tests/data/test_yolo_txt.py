@@ -5,6 +5,7 @@ import cv2
 import numpy as np
 import pytest
 
+from yolo_jax.data.checking import survey
 from yolo_jax.data.sources import open_dataset
 from yolo_jax.errors import UserError
 
@@ -54,6 +55,30 @@ LAYOUTS = {
         "test.txt": "/home/me/darknet/data/obj/1.png",
     },
     "bare": pairs(suffix="PNG") | {"labels/train/classes.txt": "cat\ndog", "images/train/._0.png": b"\0"},
+    "labelimg, with another order in each folder": pairs("{}", "{}")
+    | {"train/classes.txt": "cat\ndog", "val/classes.txt": "dog\r\n", "val/1.txt": "0" + ROW[1:], ".DS_Store": b"\0"},
+    "roboflow's darknet": pairs("{}", "{}", ("train", "valid"))
+    | {"train/_darknet.labels": "cat\ndog", "valid/_darknet.labels": "cat\ndog", "README.roboflow.txt": "Pets"},
+    "label studio's folders": pairs("{}/images", "{}/labels")
+    | {"train/classes.txt": "cat\ndog", "val/Classes.txt": "cat\ndog", "train/notes.json": '{"categories": []}'},
+    "folders named nearly like splits": pairs("{}", "{}", ("train_set", "valid1"))
+    | {"classes.txt": "cat\ndog", "log.json": "{}\n{}", "ci.yml": "a: 1\n---\nb: 2"},
+    "a list and a folder": pairs() | {"train.txt": "images/train/0.png", "obj.names": "cat\ndog"},
+    "darknet's own folder": pairs("data/obj", "data/obj")
+    | {
+        "data/obj.data": "classes=2\ntrain=data/train.txt\nvalid=data/test.txt\nnames=data/obj.names",
+        "data/obj.names": "cat\ndog",
+        "data/coco.names": "dog\ncat",
+        "data/train.txt": "data/obj/0.png",
+        "data/test.txt": "data/obj/1.png",
+    },
+    "cvat": pairs("obj_{}_data", "obj_{}_data")
+    | {
+        "obj.data": "classes = 2\ntrain = data/train.txt\nvalid = data/val.txt\nnames = data/obj.names",
+        "obj.names": "cat\ndog",
+        "train.txt": "data/obj_train_data/0.png\n" * 2,
+        "val.txt": '"data/obj_val_data/1.png"',
+    },
     "beside the images": pairs("{}", "{}", ("Train", "Validation")) | {"classes.txt": "cat\ndog"},
 }
 
@@ -77,8 +102,8 @@ def test_links_are_followed_but_not_round_a_loop(tmp_path):
     (tmp_path / "set/again").symlink_to(tmp_path / "set")
     assert [len(a.boxes) for a in open_dataset(tmp_path / "set").split("train").annotations] == [1]
     (tmp_path / "store/1.png").symlink_to(tmp_path / "gone.png")
-    with pytest.raises(UserError, match=r"1\.png: a link to an image that is not there"):
-        open_dataset(tmp_path / "set").split("train")
+    [refusal] = survey(open_dataset(tmp_path / "set").split("train")).refusals
+    assert "1.png: a link to a file that is not there" in refusal
 
 
 def test_names_stay_text_and_nothing_is_run(tmp_path):
@@ -98,7 +123,7 @@ def test_unnamed_classes_are_numbered_over_all_splits(tmp_path):
     ("rows", "boxes", "kind", "line"),
     [
         ("\n1.0\t5e-1  .25 0.2 0.1 \n\n", [BOX], None, None),
-        ("1, 0.5,0.25,0.2,0.1", [BOX], None, None),
+        ("1, 0.5,0.25,0.2,0.1,", [BOX], None, None),
         ("\ufeff" + ROW, [BOX], "byte-order mark", None),
         (ROW.replace("\n", "\r\n"), [BOX], "Windows line ends", None),
         ("", [], "empty label file", None),
@@ -148,6 +173,15 @@ def test_refused_rows(tmp_path, row, cause):
         ({"data.yaml": YAML.replace("images/val", "images/vall")}, "no such file or folder as images/vall"),
         ({"train.txt": "images/train/0.png\ngone.png"}, r"train\.txt, line 2: the image gone\.png is not in"),
         ({"classes.txt": "cat\n\ndog"}, r"classes\.txt, line 2: a blank line"),
+        ({"data.yaml": YAML, "labels/val/classes.txt": "dog\ncat"}, r"classes\.txt numbers the classes dog, cat"),
+        ({"data.yaml": YAML, "classes.txt": "dog\ncat\nbird"}, "numbers the classes dog, cat, bird"),
+        ({"data.yaml": "train: images/train\nnc: 3000000"}, "past the limit of 100,000"),
+        ({"a.names": "cat\ndog", "b.names": "dog\ncat"}, "name different classes"),
+        ({"data.yaml": "names: " + "[" * 5000}, "hundreds of levels"),
+        ({"data.yaml": YAML + "path: [a]"}, "'path' must be one value"),
+        ({"data.yaml": YAML + "#" * 2**20}, "limit of 1 MiB for a YAML file"),
+        ({"labels/val/1.txt": ROW * 100_001}, r"1\.txt: past the limit of 100,000 boxes"),
+        ({"labels/val/1.txt": "x", "labels/train/0.txt": "y"}, r"(?s)0\.txt, line 1.*1\.txt, line 1"),
         ({"labels/val/1.txt": ROW.encode("utf-16")}, r"1\.txt: not UTF-8"),
     ],
 )
@@ -200,3 +234,11 @@ def test_a_missing_folder_is_not_taken_for_another(tmp_path):
     assert dataset.split_names == ("train", "val")
     with pytest.raises(UserError, match="no such file or folder as extra/images"):
         dataset.split("train")
+
+
+def test_a_roboflow_export_with_no_validation_split_or_inside_another(tmp_path):
+    files = pairs("train/images", "train/labels") | {"data.yaml": ROBOFLOW}
+    assert list(map(len, open_dataset(write(tmp_path / "new", files)).for_training())) == [1, 1]
+    write(tmp_path, files)
+    with pytest.raises(UserError, match="as Roboflow means it"):
+        open_dataset(tmp_path / "new").for_training()

@@ -105,11 +105,11 @@ def test_unreadable_images_are_all_named_at_the_start_and_mending_them_frees_the
     for index in range(6):
         (tmp_path / f"{index}.png").write_bytes(generate_shapes(1, index).read_image(0) if index > 2 else b"none")
         (tmp_path / f"{index}.txt").write_text("0 0.5 0.5 0.2 0.2")
-    with pytest.raises(UserError, match="3 images can't be read") as error:
+    with pytest.raises(UserError, match="not a readable image") as error:
         yolo_jax.train(config_for(tmp_path, tmp_path / ".run"), model=three_convs)
     assert all(f"{index}.png" in str(error.value) for index in range(3))
     (tmp_path / "0.png").unlink()
-    with pytest.raises(UserError, match="2 images can't be read"):
+    with pytest.raises(UserError, match=r"^(.*[12]\.png: not a readable image.*\n?){2}$"):
         yolo_jax.train(config_for(tmp_path, tmp_path / ".run"), model=three_convs)
 
 

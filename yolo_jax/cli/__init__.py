@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from yolo_jax.cli import anchors, compare, convert, evaluate, predict, simulate, train
+from yolo_jax.cli import anchors, compare, convert, evaluate, inspect, predict, simulate, train
 from yolo_jax.cli.cluster import is_lost_host
 from yolo_jax.cli.flags import refuse_unknown
 from yolo_jax.cli.process import log_to_terminal, restart_with_huge_pages
@@ -18,6 +18,7 @@ COMMANDS = {
     "train": train,
     "eval": evaluate,
     "predict": predict,
+    "inspect": inspect,
     "anchors": anchors,
     "convert": convert,
     "compare": compare,

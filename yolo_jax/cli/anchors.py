@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from yolo_jax.cli.flags import add_data
+from yolo_jax.cli.flags import add_data, add_detector, chosen_detector
 from yolo_jax.errors import UserError
 
 MOST_ANCHORS, LONGEST_CURVE = 64, 15
@@ -12,9 +12,7 @@ MOST_ANCHORS, LONGEST_CURVE = 64, 15
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_data(parser)
     parser.add_argument("--split", help="(default: the images that a run trains on)")
-    parser.add_argument("--config", help="the recipe whose levels, size and resizing to use (default: yolov5n)")
-    parser.add_argument("--cfg", help="a Darknet cfg, as for `train`")
-    parser.add_argument("--image-size", help="(default: the model's)")
+    add_detector(parser)
     parser.add_argument("-k", "--count", type=int, help="how many anchors (default: as many as the model has)")
     parser.add_argument(
         "--out", metavar="DIR", default="anchors", help="for anchors.png and anchors.json (default: anchors)"
@@ -29,13 +27,8 @@ def run(arguments: argparse.Namespace) -> None:
     from yolo_jax.ops.clustering import cluster_sizes, distinct_sizes, into_levels, measure_fit
     from yolo_jax.report.plots import save_clusters
     from yolo_jax.storage import replace_file, to_path
-    from yolo_jax.training.origin import choose_config, model_spec, read_origin
 
-    given = {name: value for name in ("cfg", "image_size") if (value := getattr(arguments, name))}
-    config = choose_config(arguments.config, given)
-    if config.task != "detection":
-        raise UserError(f"{arguments.config or arguments.cfg} is a classifier, which has no anchors. Name a detector.")
-    spec = model_spec(config, (), read_origin(config), None)
+    spec = chosen_detector(arguments)
     counts = [len(level) for level in spec.anchors]
     if arguments.count is not None:
         if not len(counts) <= arguments.count <= MOST_ANCHORS:

@@ -1,13 +1,15 @@
-"""Write a dataset in TFDS's format, or a model in Darknet's or our own."""
+"""Write a dataset as TFDS, YOLO txt, VOC or COCO, or a model in Darknet's or our own."""
 
 import argparse
 
 from yolo_jax.cli.flags import add_data, add_weights
-from yolo_jax.errors import UserError
+from yolo_jax.errors import Refused, UserError
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_data(parser, required=False)
+    parser.add_argument("--format", choices=["tfds", "yolo", "voc", "coco"], help="for --data (default: tfds)")
+    parser.add_argument("--split", help="for --data (default: all of them)")
     add_weights(parser, required=False)
     parser.add_argument(
         "--out", required=True, help="for --data, a new folder; for --weights, a new NAME.weights or NAME.npz"
@@ -17,16 +19,26 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if bool(arguments.data) == bool(arguments.weights):
         raise UserError("Give either --data or --weights.")
+    if arguments.weights and (arguments.format or arguments.split):
+        raise UserError("--format and --split are for --data. A model's format follows from --out.")
     (_convert_data if arguments.data else _convert_weights)(arguments)
 
 
 def _convert_data(arguments: argparse.Namespace) -> None:
+    from yolo_jax.data.checking import survey
     from yolo_jax.data.convert import write_tfds
+    from yolo_jax.data.export import write_dataset
     from yolo_jax.data.sources import open_dataset
 
     dataset = open_dataset(arguments.data, arguments.data_dir)
-    splits = {name: dataset.split(name) for name in dataset.split_names}
-    write_tfds(splits, arguments.out)
+    names = [dataset.own_name(arguments.split)] if arguments.split else dataset.split_names
+    splits = {name: dataset.split(name) for name in names}
+    if refusals := [cause for split in splits.values() if not split.prepared for cause in survey(split).refusals]:
+        raise Refused(refusals)
+    if arguments.format in (None, "tfds"):
+        write_tfds(splits, arguments.out)
+    else:
+        write_dataset(splits, arguments.out, arguments.format)
     print(f"{arguments.out}: {', '.join(f'{len(split)} images in {name}' for name, split in splits.items())}")
 
 

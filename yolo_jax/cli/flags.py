@@ -73,6 +73,23 @@ def add_weights(parser: argparse.ArgumentParser, *, required: bool = True) -> No
     parser.add_argument("--names", help=_HELP["names"])
 
 
+def add_detector(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", help="the recipe whose anchors, size and resizing to use (default: yolov5n)")
+    parser.add_argument("--cfg", help="a Darknet cfg, as for `train`")
+    parser.add_argument("--image-size", help="(default: the model's)")
+
+
+def chosen_detector(arguments: argparse.Namespace) -> Any:
+    """Its ModelSpec."""
+    from yolo_jax.training.origin import choose_config, model_spec, read_origin
+
+    given = {name: value for name in ("cfg", "image_size") if (value := getattr(arguments, name))}
+    config = choose_config(arguments.config, given)
+    if config.task != "detection":
+        raise UserError(f"{arguments.config or arguments.cfg} is a classifier, which has no anchors. Name a detector.")
+    return model_spec(config, (), read_origin(config), None)
+
+
 def refuse_unknown(unknown: Sequence[str], parser: argparse.ArgumentParser) -> None:
     if unknown:
         flag, known = unknown[0].split("=")[0], re.findall(r"--[\w.-]+", parser.format_usage())

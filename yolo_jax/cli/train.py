@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
     join_hosts(arguments)
 
     from yolo_jax import hosts
-    from yolo_jax.training import train
+    from yolo_jax.training.launch import train
 
     with hosts.together():
         config = config_from(arguments.config, given_settings(arguments, Config))

@@ -1,26 +1,88 @@
-"""Find unreadable images before a run starts, and not one by one, hours into it."""
+"""Looks at every image once, so that a bad one is found before a run starts, and not hours into it."""
 
+import hashlib
+import json
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from yolo_jax import hosts
-from yolo_jax.data.example import Split
+from yolo_jax.data.example import Problem, Split
+from yolo_jax.data.images import decode_image, oddities
+from yolo_jax.data.sources.cache import key_for, load_arrays, store_arrays
+from yolo_jax.data.sources.stamps import UNSURE, stamp
 from yolo_jax.errors import UserError
+from yolo_jax.threads import in_chunks
 
-MOST_NAMED = 20
+SAME_SHAPE = 0.02  # as a share of the aspect ratio, beyond a pixel's rounding
 
 
-def check_images(splits: Sequence[Split]) -> None:
-    """Decodes each image of the user's own files once. A prepared dataset is taken on trust."""
+class Seen(NamedTuple):
+    """One image, as a model gets it."""
 
-    def failure(split: Split, index: int) -> str | None:
-        try:
-            split[index]
-        except UserError:
-            return split.annotations[index].name
-        return None
+    height: int = 0
+    width: int = 0
+    digest: str = ""  # of its file
+    oddities: Sequence[str] = ()
+    error: str | None = None
 
-    jobs = [(split, index) for split in splits if not split.prepared for index in range(len(split))]
-    names = list(filter(None, hosts.share_out(lambda job: failure(*job), jobs, splits[0].readers, "image files")))
-    if names:
-        listed = ", ".join(names[:MOST_NAMED]) + ", …" * (len(names) > MOST_NAMED)
-        raise UserError(f"{len(names)} images can't be read: {listed}. Replace or remove them.")
+
+class Survey(NamedTuple):
+    split: Split
+    images: list[Seen]
+    problems: list[Problem]
+    refusals: list[str]
+
+
+def survey(split: Split) -> Survey:
+    """What was seen of a local file is kept in the user's cache until the file changes."""
+    key, stamps = key_for("images", split.origin), [_stamp(split, index) for index in range(len(split))]
+    known = json.loads(arrays["json"].tobytes()) if (arrays := load_arrays(key)) else {}
+    new = [index for index, each in enumerate(stamps) if each not in known]
+    # Hosts may have different caches, so all look at whatever any of them lacks.
+    new = sorted(set().union(*hosts.gather(new, f"{len(split)} image files")))
+    chunks = hosts.share_out(
+        lambda chunk: [_look(split, index) for index in chunk], in_chunks(new, split.remote), split.readers, "files"
+    )
+    looked_at = dict(zip(new, (seen for chunk in chunks for seen in chunk), strict=True))
+    images = [looked_at.get(index) or Seen(*known[each]) for index, each in enumerate(stamps)]
+    kept = {each: seen for each, seen in zip(stamps, images, strict=True) if each and not seen.error}
+    if kept.keys() != known.keys():
+        store_arrays(key, {"json": np.frombuffer(json.dumps(kept).encode(), np.uint8)})
+    return _judge(split, images)
+
+
+def _stamp(split: Split, index: int) -> str | None:
+    annotation = split.annotations[index]
+    return None if split.prepared or (own := stamp(annotation.name)) == UNSURE else f"{own} {annotation.size}"
+
+
+def _look(split: Split, index: int) -> Seen:
+    annotation = split.annotations[index]
+    try:
+        encoded = split.read_image(index)
+        height, width = decode_image(encoded, annotation.name, annotation.size).shape[:2]
+    except UserError as error:
+        return Seen(error=str(error))
+    return Seen(height, width, hashlib.sha256(encoded).hexdigest()[:20], oddities(encoded))
+
+
+def _judge(split: Split, images: list[Seen]) -> Survey:
+    found = Survey(split, images, [], [])
+    for annotation, seen in zip(split.annotations, images, strict=True):
+        found.problems.extend(Problem(kind, annotation.name) for kind in seen.oddities)
+        if seen.error:
+            found.refusals.append(seen.error)
+        elif annotation.size and annotation.size != seen[:2] and len(annotation.boxes):
+            (height, width), slack = annotation.size, SAME_SHAPE + 1 / min(*annotation.size, *seen[:2])
+            if abs(math.log(width * seen.height / (height * seen.width))) < slack:
+                kind = "image of another size than its labels state, with its boxes scaled to it"
+                found.problems.append(Problem(kind, annotation.name))
+            else:
+                found.refusals.append(
+                    f"{annotation.name}: it is {seen.width} × {seen.height} px, and its labels state "
+                    f"{width} × {height}, so their boxes may belong to either. Correct the size, or the image."
+                )
+    return found

@@ -1,9 +1,10 @@
 """Writes splits as a TFDS dataset."""
 
+import contextlib
 import json
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,20 +12,31 @@ from etils import epath
 
 from yolo_jax.data.example import Split
 from yolo_jax.errors import UserError
-from yolo_jax.storage import absolute
+from yolo_jax.storage import absolute, is_remote
 
 _EXAMPLES_PER_SHARD = 4096
 
 
 def write_tfds(splits: Mapping[str, Split], out: epath.PathLike) -> None:
     """Makes the new folder `out`: an ArrayRecord dataset of the same bytes and labels, in the same order."""
+    _check(splits)
+    with new_folder(out) as folder:
+        _write(splits, folder)
+
+
+@contextlib.contextmanager
+def new_folder(out: epath.PathLike) -> Iterator[epath.Path]:
+    """A draft that becomes `out` at the end, so that `out` is whole or absent."""
+    if is_remote(out):
+        raise UserError(f"{out}: a dataset can't be written to a bucket. Write to a local folder, and copy it there.")
     out = absolute(out)
-    _check(splits, out)
-    draft = out.parent / f".{out.name}.{uuid.uuid4().hex}"  # so that `out` is whole or absent
+    if out.exists():
+        raise UserError(f"{out} already exists, and is never overwritten. Choose a new folder, or remove this one.")
+    draft = out.parent / f".{out.name}.{uuid.uuid4().hex}"
     try:
         draft.mkdir(parents=True)
         try:
-            _write(splits, draft)
+            yield draft
             draft.rename(out)
         finally:
             draft.rmtree(missing_ok=True)
@@ -32,11 +44,7 @@ def write_tfds(splits: Mapping[str, Split], out: epath.PathLike) -> None:
         raise UserError(f"{out}: can't be written ({error}). Choose another folder.") from error
 
 
-def _check(splits: Mapping[str, Split], out: epath.Path) -> None:
-    if "://" in str(out):
-        raise UserError(f"{out}: ArrayRecord can't write to a bucket. Write to a local folder, and copy it there.")
-    if out.exists():
-        raise UserError(f"{out} already exists, and is never overwritten. Choose a new folder, or remove this one.")
+def _check(splits: Mapping[str, Split]) -> None:
     if len({split.classes for split in splits.values()}) != 1:
         raise ValueError("Give at least one split, and the same classes in all.")
     for name, split in splits.items():

@@ -1,25 +1,34 @@
 """Encoded images to pixels."""
 
+import contextlib
 import io
+import struct
 
 import cv2
 import numpy as np
-from jaxtyping import UInt8
+from jaxtyping import Float, UInt8
 from PIL import ExifTags, Image
 
+from yolo_jax.data.limits import MOST_PIXELS
 from yolo_jax.errors import UserError
 
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".avif", ".png", ".webp", ".bmp", ".tif", ".tiff"})
+_MODES = {"grey": ("1", "L", "LA"), "palette": ("P",), "CMYK": ("CMYK",), "16-bit": ("I", "I;16", "I;16B")}
+_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 
 
 def decode_image(
     encoded: bytes, name: str, labelled_size: tuple[int, int] | None = None
 ) -> UInt8[np.ndarray, "height width 3"]:
     """RGB pixels, upright as EXIF says, unless `labelled_size` shows that the labels were made on the stored ones."""
-    buffer = np.frombuffer(encoded, np.uint8)
+    if (header := _header(encoded)) and header.width * header.height > MOST_PIXELS:
+        raise UserError(
+            f"{name}: {header.width} × {header.height} is past the limit of {MOST_PIXELS:,} pixels. Tile it."
+        )
+    buffer = np.frombuffer(encoded + _JPEG_END * _lacks_end(encoded), np.uint8)
     try:
         image = cv2.imdecode(buffer, cv2.IMREAD_COLOR_RGB)
-    except cv2.error as error:  # no bytes, or more pixels than OpenCV allows
+    except cv2.error as error:  # no bytes, or a side longer than OpenCV allows
         raise _unreadable(name) from error
     if image is not None and image.shape[:2] != labelled_size == image.shape[1::-1]:
         image = cv2.imdecode(buffer, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION)
@@ -30,13 +39,60 @@ def decode_image(
 
 def upright_size(encoded: bytes, name: str) -> tuple[int, int]:
     """The (height, width) that `decode_image` would give, from the header alone."""
-    try:
-        image = Image.open(io.BytesIO(encoded))
-        # Pillow has already turned a TIFF's size.
-        on_its_side = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-    except (OSError, Image.DecompressionBombError) as error:
-        raise _unreadable(name) from error
-    return (image.width, image.height) if on_its_side else (image.height, image.width)
+    if (header := _header(encoded)) is None:
+        raise _unreadable(name)
+    # Pillow has already turned a TIFF's size.
+    on_its_side = header.format != "TIFF" and _orientation(header) in (5, 6, 7, 8)
+    return (header.width, header.height) if on_its_side else (header.height, header.width)
+
+
+def upright_boxes(boxes: Float[np.ndarray, "n 4"], encoded: bytes) -> Float[np.ndarray, "n 4"]:
+    """From fractions of the stored pixels of an image that EXIF turns on its side."""
+    orientation = _orientation(header) if (header := _header(encoded)) else 1
+    if orientation < 5:
+        return boxes
+    y1, x1, y2, x2 = boxes.T
+    x1, x2 = (1 - x2, 1 - x1) if orientation in (6, 7) else (x1, x2)
+    y1, y2 = (1 - y2, 1 - y1) if orientation in (7, 8) else (y1, y2)
+    return np.stack([x1, y1, x2, y2], axis=-1)
+
+
+def oddities(encoded: bytes) -> list[str]:
+    """What is worth knowing of an image that can be read."""
+    if (header := _header(encoded)) is None:
+        return []
+    found = [f"{kind} image, read as 8-bit RGB" for kind, modes in _MODES.items() if header.mode in modes]
+    found += ["image with transparency, read without it"] * header.has_transparency_data
+    found += ["image that EXIF turns or mirrors"] * (_orientation(header) > 1)
+    return found + ["JPEG with no end marker; if it was cut short, the rest is grey"] * _lacks_end(encoded)
+
+
+def _header(encoded: bytes) -> Image.Image | None:
+    """`Image.open` would warn and refuse at Pillow's own limit, which is below ours and global."""
+    Image.init()
+    for kind in ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "AVIF", "GIF", "PPM"):
+        parse, accepts = Image.OPEN.get(kind, (None, None))
+        if parse and accepts and accepts(encoded[:16]) is True:
+            with contextlib.suppress(OSError, SyntaxError, ValueError, IndexError, TypeError, struct.error):
+                return parse(io.BytesIO(encoded), "")
+    return None
+
+
+def _orientation(header: Image.Image) -> int:
+    """As OpenCV reads it: not from XMP, nor in an AVIF."""
+    with contextlib.suppress(OSError, SyntaxError, ValueError, TypeError, struct.error):
+        (exif := Image.Exif()).load(b"" if header.format == "AVIF" else header.info.get("exif", b""))
+        return int(getattr(header, "tag_v2", exif).get(ExifTags.Base.Orientation, 1))
+    return 1
+
+
+def _lacks_end(encoded: bytes) -> bool:
+    """Cameras put more after it."""
+    return (
+        encoded.startswith(_JPEG_START)
+        and not encoded.endswith(_JPEG_END)
+        and (encoded.rfind(_JPEG_END) < encoded.rfind(b"\xff\xda"))
+    )
 
 
 def _unreadable(name: str) -> UserError:

@@ -12,6 +12,7 @@ from etils import epath
 from jaxtyping import Float
 from PIL import Image, ImageDraw, ImageFont
 
+from yolo_jax.data.example import Example
 from yolo_jax.data.fitting import Pixels, fitted_size
 from yolo_jax.inference import Classified, Found
 from yolo_jax.ops import Truths
@@ -32,6 +33,12 @@ def draw_result(image: Pixels, result: Found | Classified, *, long_side: int | N
 def draw_truths(image: Float[np.ndarray, "size size 3"], truths: Truths, classes: Sequence[str]) -> Image.Image:
     marks = [(box, label, classes[label]) for box, label, valid in zip(*map(np.asarray, truths), strict=True) if valid]
     return _draw_sample(image, marks)
+
+
+def draw_example(example: Example, classes: Sequence[str]) -> Image.Image:
+    image, annotation = example.image, example.annotation
+    rows = zip(annotation.boxes * (image.shape[1::-1] * 2), annotation.labels, annotation.crowd, strict=True)
+    return _draw(image, [(box, label, classes[label] + " (crowd)" * int(crowd)) for box, label, crowd in rows], 480)
 
 
 def draw_class(image: Float[np.ndarray, "size size 3"], label: int, classes: Sequence[str]) -> Image.Image:

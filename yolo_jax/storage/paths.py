@@ -31,12 +31,12 @@ def absolute(typed: epath.PathLike) -> epath.Path:
 
 
 def names_in(folder: epath.Path) -> set[str]:
-    """None if there is no such folder."""
+    """Empty if there is no such folder."""
     with (
         contextlib.suppress(FileNotFoundError),
         buckets.naming(folder) if is_remote(folder) else contextlib.nullcontext(),
     ):
-        return {path.name for path in folder.iterdir()}
+        return {path.name for path in folder.iterdir()} if is_remote(folder) else set(os.listdir(folder))
     return set()
 
 

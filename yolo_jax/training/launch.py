@@ -13,7 +13,7 @@ from etils import epath
 
 from yolo_jax import hosts
 from yolo_jax.config import Config
-from yolo_jax.data.checking import check_images
+from yolo_jax.data.inspection import check_before_training
 from yolo_jax.errors import UserError
 from yolo_jax.losses import Assigner, BoxLoss, DetectionLoss
 from yolo_jax.models import ModelBuilder, initialise
@@ -100,7 +100,7 @@ class Run:
                 # A command that is refused must not take the folder from a job that is running.
                 resumes = hosts.is_first() and run_folder.holds_results(folder, self.config, self.inputs)
                 if not hosts.gather(resumes, "the run's folder")[0]:
-                    check_images([task.loader.split, task.validation])
+                    check_before_training(task.loader.split, task.validation, task.spec)
                 claim = cleanup.enter_context(Claim(folder))
                 _announce(setup, folder)
                 keeper = cleanup.enter_context(Keeper(claim, task.spec, active=hosts.is_first()))

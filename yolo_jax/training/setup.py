@@ -15,7 +15,7 @@ from yolo_jax.data.example import Split
 from yolo_jax.data.loader import Loader, label_counts
 from yolo_jax.data.sampling import Sampler
 from yolo_jax.data.sources import open_classified, open_dataset
-from yolo_jax.data.sources.yolo import read_names
+from yolo_jax.data.sources.yolo_labels import read_names
 from yolo_jax.errors import UserError
 from yolo_jax.evaluation.coco import warn_of_dense_images
 from yolo_jax.evaluation.evaluate import check_scorable

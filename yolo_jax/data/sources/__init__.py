@@ -1,5 +1,7 @@
 """Opens a dataset in any of the formats, from what the user typed."""
 
+import contextlib
+import logging
 import os
 from functools import partial
 
@@ -9,11 +11,14 @@ from yolo_jax.data.sources import class_folders, coco, voc, voc_joined, yolo
 from yolo_jax.data.sources.classified import FOR_CLASSIFICATION, FOR_DETECTION
 from yolo_jax.data.sources.dataset import Dataset
 from yolo_jax.data.sources.files import Files
+from yolo_jax.data.sources.remembered import remembered
 from yolo_jax.data.sources.tfds_lookup import data_folder, find_named, find_prepared, how_to_prepare, not_prepared
 from yolo_jax.errors import UserError
-from yolo_jax.storage import absolute
+from yolo_jax.storage import absolute, to_path
 
-__all__ = ["Dataset", "open_classified", "open_dataset"]
+__all__ = ["Dataset", "open_classified", "open_dataset", "open_unused_labels"]
+
+logger = logging.getLogger(__name__)
 
 # Only these exact names start a download: a bare "coco" is more likely a folder that isn't there.
 DOWNLOADABLE = ("voc/2007", "voc/2012", voc_joined.NAME, "coco/2014", "coco/2017")
@@ -28,11 +33,27 @@ def open_dataset(data: epath.PathLike, data_dir: epath.PathLike | None = None) -
     path = _existing(data)
     if path is None:
         return _open_name(os.fspath(data), data_folder(data_dir))
-    if path.is_dir():
-        return _open_folder(path, Files())
-    if opener := _FILE_OPENERS.get(path.suffix.lower()):
-        return opener(path, Files())
-    raise UserError(f"{path}: not a dataset. Give a data.yaml, a .data file, a COCO JSON file or a dataset's folder.")
+    opener = _open_folder if path.is_dir() else _FILE_OPENERS.get(path.suffix.lower())
+    if opener is None:
+        raise UserError(
+            f"{path}: not a dataset. Give a data.yaml, a .data file, a COCO JSON file or a dataset's folder."
+        )
+    dataset = remembered(str(path), lambda: opener(path, Files()))
+    if dataset is None:
+        return _open_prepared(find_prepared(path, Files()) or path)
+    for note in dataset.notes:
+        logger.warning("%s: %s", path, note)
+    return dataset
+
+
+def open_unused_labels(dataset: Dataset) -> Dataset | None:
+    """The YOLO txt labels of a folder that is read in another format."""
+    folder = to_path(dataset.origin)
+    if dataset.kind not in ("COCO", "VOC") or not any(Files().entries(folder / "labels", {".txt"}, depth=1)):
+        return None
+    with contextlib.suppress(UserError):
+        return remembered(f"{folder} as YOLO txt", lambda: yolo.open_folder(folder, Files()))
+    return None
 
 
 def open_classified(data: epath.PathLike, data_dir: epath.PathLike | None = None) -> Dataset:
@@ -62,9 +83,10 @@ def _existing(data: epath.PathLike) -> epath.Path | None:
     return path if os.fspath(data) and path.exists() else None
 
 
-def _open_folder(folder: epath.Path, files: Files) -> Dataset:
-    if prepared := find_prepared(folder, files):
-        return _open_prepared(prepared)
+def _open_folder(folder: epath.Path, files: Files) -> Dataset | None:
+    """None for TFDS, which has a cache of its own."""
+    if find_prepared(folder, files):
+        return None
     # A folder may hold its labels in two formats, so those that say more come first.
     for open_format in (yolo.open_described_folder, coco.open_folder, voc.open_folder):
         if dataset := open_format(folder, files):

@@ -8,7 +8,7 @@ import logging
 import os
 import zipfile
 from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, starmap
 
 import numpy as np
 from etils import epath
@@ -38,45 +38,56 @@ def fingerprint(paths: Sequence[epath.Path]) -> str:
     return hashlib.sha256(str(_FORMAT_VERSION).encode() + b"".join(stamps)).hexdigest()[:32]
 
 
-def cached_arrays(key: str, compute: Callable[[], Arrays]) -> Arrays:
-    """The cache only saves time: a damaged entry is made again, and a folder that can't be written is no error."""
-    path, arrays = to_path(cache_folder()) / f"{key}.npz", None
+def key_for(kind: str, *names: str) -> str:
+    return f"{kind}-{hashlib.sha256(json.dumps([_FORMAT_VERSION, *names]).encode()).hexdigest()[:32]}"
+
+
+def load_arrays(key: str) -> Arrays | None:
+    """The cache only saves time: a damaged entry is none, and a folder that can't be written is no error."""
     with contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile):
-        arrays = dict(np.load(io.BytesIO(read_content(path))))
+        return dict(np.load(io.BytesIO(read_content(to_path(cache_folder()) / f"{key}.npz"))))
+    return None
+
+
+def store_arrays(key: str, arrays: Arrays) -> None:
+    path, content = to_path(cache_folder()) / f"{key}.npz", io.BytesIO()
+    if hosts.is_first() or not is_remote(path):
+        np.savez(content, allow_pickle=False, **arrays)
+        try:
+            replace_file(path, content.getvalue())
+        except (UserError, BucketError) as error:
+            logger.warning("%s can't be written (%s), so the dataset will be scanned again", path, error.__cause__)
+
+
+def cached_arrays(key: str, compute: Callable[[], Arrays]) -> Arrays:
+    arrays = load_arrays(key)
     keys, found = zip(*hosts.gather((key, arrays is not None), "a TFDS dataset"), strict=True)
     shared = len(set(keys)) == 1  # hosts that read the very same files share the work out
     if arrays is not None and (all(found) or not shared):
         return arrays
     with contextlib.nullcontext() if shared else hosts.alone():
         arrays = compute()
-    if hosts.is_first() or not is_remote(path):
-        content = io.BytesIO()
-        np.savez(content, allow_pickle=False, **arrays)
-        try:
-            replace_file(path, content.getvalue())
-        except (UserError, BucketError) as error:
-            logger.warning("%s can't be written (%s), so the dataset will be scanned again", path, error.__cause__)
+    store_arrays(key, arrays)
     return arrays
 
 
 def cached_index(key: str, scan: Callable[[], LabelIndex]) -> LabelIndex:
     """`scan` must find at least one image."""
-    arrays = cached_arrays(key, lambda: _pack(*scan()))
+    return unpack_index(cached_arrays(key, lambda: pack_index(*scan())))
+
+
+def unpack_index(arrays: Arrays) -> LabelIndex:
     images, problems = json.loads(arrays["json"].tobytes())
     spans = pairwise(accumulate((count for *_, count in images), initial=0))
+    boxes, labels, crowd, difficult, areas = (arrays[field] for field in _BOX_FIELDS)
     annotations = [
-        Annotation(
-            name=name,
-            size=size and tuple(size),
-            image_id=image_id,
-            **{field: arrays[field][start:end] for field in _BOX_FIELDS},
-        )
-        for (name, size, image_id, _), (start, end) in zip(images, spans, strict=True)
+        Annotation(name, boxes[at], labels[at], crowd[at], difficult[at], areas[at], size and tuple(size), image_id)
+        for (name, size, image_id, _), at in zip(images, starmap(slice, spans), strict=True)
     ]
     return annotations, [Problem(*problem) for problem in problems]
 
 
-def _pack(annotations: Sequence[Annotation], problems: Sequence[Problem]) -> Arrays:
+def pack_index(annotations: Sequence[Annotation], problems: Sequence[Problem]) -> Arrays:
     images = [(a.name, a.size, a.image_id, len(a.boxes)) for a in annotations]
     text = json.dumps([images, [(problem.kind, problem.place) for problem in problems]])
     arrays = {field: np.concatenate([getattr(a, field) for a in annotations]) for field in _BOX_FIELDS}

@@ -1,12 +1,13 @@
 """The one place where the boxes and class names of every format are checked and mended."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from yolo_jax.data.example import Annotation, Problem
+from yolo_jax.data.limits import MOST_BOXES
 from yolo_jax.errors import UserError
 
 NO_LABEL_FILE = "image with no label file, used as background"
@@ -32,9 +33,13 @@ def clean_class_name(written: object, place: str) -> str:
     return " ".join(str(written).split())
 
 
+def too_many_boxes(place: str) -> UserError:
+    return UserError(f"{place}: past the limit of {MOST_BOXES:,} boxes in an image. Check its labels, or tile it.")
+
+
 def clean_annotation(
     name: str,
-    boxes: Iterable[WrittenBox],
+    boxes: Sequence[WrittenBox],
     problems: list[Problem],
     *,
     extent: tuple[float, float] = (1, 1),
@@ -42,6 +47,8 @@ def clean_annotation(
     image_id: int | str | None = None,
 ) -> Annotation:
     """Mends what is harmless, and adds it to `problems`. `extent` is the image's (height, width) in the boxes' unit."""
+    if len(boxes) > MOST_BOXES:
+        raise too_many_boxes(name)
     height, width = extent
     kept: dict[tuple, WrittenBox] = {}
     for box in boxes:

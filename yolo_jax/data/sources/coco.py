@@ -10,18 +10,21 @@ from typing import Any
 
 from etils import epath
 
-from yolo_jax.data.example import Problem, Split
+from yolo_jax.data.example import Annotation, Problem, Split
+from yolo_jax.data.limits import TOO_DEEP
 from yolo_jax.data.sources.cleaning import WrittenBox, clean_annotation, clean_class_name
 from yolo_jax.data.sources.dataset import Dataset, split_role
-from yolo_jax.data.sources.files import Files, labelled_extent, read_bytes, split_of_files
-from yolo_jax.errors import UserError
+from yolo_jax.data.sources.files import Files, is_folder, labelled_extent, read_bytes, split_of_files
+from yolo_jax.errors import UserError, map_or_refuse
 
 _LISTS = ("images", "annotations", "categories")
+_OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")  # in COCO's own download
 _EXPECTED = {
     "categories": "A category needs a whole-number or text id, and a name",
     "images": "An image needs an id, a file_name, and numbers as its width and height",
     "annotations": "An annotation needs an image_id, a category_id and a bbox of four numbers: [x, y, width, height]",
 }
+_MALFORMED = (KeyError, TypeError, ValueError, OverflowError, AttributeError)
 Document = dict[str, Any]
 
 
@@ -34,9 +37,8 @@ def open_file(path: epath.Path, files: Files) -> Dataset:
 
 def open_folder(folder: epath.Path, files: Files) -> Dataset | None:
     paths = list(files.walk(folder, {".json"}, depth=2))
-    # COCO's own download has captions and key points beside the instances.
-    paths = [path for path in paths if path.name.startswith("instances_")] or paths
-    documents = {path: document for path in paths if _is_coco(document := _parse(path))}
+    paths = [path for path in paths if not path.name.startswith(_OTHER_TASKS)] or paths
+    documents = {path: document for path in paths if _is_coco(document := _parse(path, maybe_stray=True))}
     return _open(folder, documents, files) if documents else None
 
 
@@ -56,17 +58,21 @@ def _open(origin: epath.Path, documents: Mapping[epath.Path, Document], files: F
         name: partial(_read_split, path, documents[path], categories[name], classes, files)
         for name, path in paths.items()
     }
-    return Dataset(str(origin), classes, readers)
+    return Dataset(str(origin), classes, readers, "COCO")
 
 
-def _parse(path: epath.Path) -> Any:
+def _parse(path: epath.Path, *, maybe_stray: bool = False) -> Any:
     def without_outline(entry: Document) -> Document:
         entry.pop("segmentation", None)  # nine tenths of COCO's size
         return entry
 
     try:
-        return json.loads(read_bytes(path), object_hook=without_outline)
-    except (ValueError, RecursionError) as error:
+        return json.loads(read_bytes(path, "JSON file"), object_hook=without_outline)
+    except RecursionError:
+        raise UserError(f"{path}: {TOO_DEEP}. Check the file.") from None
+    except ValueError as error:
+        if maybe_stray and (text := getattr(error, "doc", None)) and not any(f'"{key}"' in text for key in _LISTS):
+            return None
         raise UserError(f"{path}: not valid JSON ({error}). Correct it, or export it again.") from error
 
 
@@ -81,16 +87,20 @@ def _split_name(path: epath.Path) -> str | None:
 
 
 def _entries(path: epath.Path, document: Document, key: str) -> Iterator[tuple[str, Any]]:
-    return ((f"{path}, {key}[{i}]", entry) for i, entry in enumerate(document[key]))
+    start = f"{path}, {key}"
+    return ((f"{start}[{i}]", entry) for i, entry in enumerate(document[key]))
 
 
 @contextmanager
 def _reading(place: str, key: str) -> Iterator[None]:
     try:
         yield
-    except (KeyError, TypeError, ValueError) as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
-        raise UserError(f"{place}: {cause}. {_EXPECTED[key]}.") from error
+    except _MALFORMED as error:
+        raise _malformed(place, key, error) from error
+
+
+def _malformed(place: str, key: str, error: Exception) -> UserError:
+    return UserError(f"{place}: {f'{error} is missing' if isinstance(error, KeyError) else error}. {_EXPECTED[key]}.")
 
 
 def _key(written: Any) -> int | str:
@@ -118,13 +128,15 @@ def _categories(path: epath.Path, document: Document) -> dict[int | str, str]:
     return {key: names[key] for key in sorted(names, key=lambda key: (isinstance(key, str), key))}
 
 
-def _image_folders(path: epath.Path) -> list[epath.Path]:
+def _image_folders(path: epath.Path) -> list[str]:
     """Where this file's images may be. A split's own folders come first, as splits may use the same file names."""
     names = dict.fromkeys(filter(None, (_split_name(path), path.stem.removeprefix("instances_"))))
+    if "val" in map(split_role, names):
+        names |= dict.fromkeys(("val", "valid", "validation"))
     patterns = [pattern.format(name) for name in names for pattern in ("{}", "images/{}", "{}/images")]
     patterns += ["", "images", "JPEGImages", "data"]
     folders = [root / pattern for root in (path.parent, path.parent.parent) for pattern in patterns]
-    return [folder for folder in folders if folder.is_dir()]
+    return [str(folder) for folder in folders if is_folder(folder)]
 
 
 def _read_split(
@@ -138,28 +150,37 @@ def _read_split(
 
     positions = {name: i for i, name in enumerate(classes)}
     boxes: dict[int | str, list[WrittenBox]] = {key: [] for key in images}
-    for place, entry in _entries(path, document, "annotations"):
-        with _reading(place, "annotations"):
+
+    def add_box(placed: tuple[str, Any]) -> None:
+        place, entry = placed
+        try:
             image_key, category_key = _key(entry["image_id"]), _key(entry["category_id"])
             x, y, width, height = map(float, entry["bbox"])
-            crowd = bool(int(entry.get("iscrowd") or 0))
+            crowd, difficult = bool(int(entry.get("iscrowd") or 0)), entry.get("difficult") == 1
             area = float(entry.get("area") or math.nan)  # exporters that have no area write 0
+        except _MALFORMED as error:
+            raise _malformed(place, "annotations", error) from error
         if image_key not in images:
             raise UserError(f"{place}: no image has the id {image_key}. Add the image, or remove the annotation.")
         if category_key not in categories:
             raise UserError(f"{place}: no category has the id {category_key}. Add it to the categories.")
         label = positions[categories[category_key]]
-        boxes[image_key].append(WrittenBox(place, (x, y, x + width, y + height), label, crowd, area=area))
+        boxes[image_key].append(WrittenBox(place, (x, y, x + width, y + height), label, crowd, difficult, area))
+
+    map_or_refuse(add_box, _entries(path, document, "annotations"))
     if any(boxes.values()) and all(max(box.corners) < 1.5 for found in boxes.values() for box in found):
         raise UserError(f"{path}: every bbox is in fractions of its image. COCO's are in pixels: multiply them out.")
 
-    folders, annotations = _image_folders(path), []
-    problems: list[Problem] = []
-    for key, (place, image) in images.items():
+    folders, problems = _image_folders(path), list[Problem]()
+
+    def annotate(key: int | str) -> Annotation:
+        place, image = images[key]
         with _reading(place, "images"):
             written, height, width = image["file_name"], float(image.get("height") or 0), float(image.get("width") or 0)
         name = files.locate_image(str(written), folders, place, problems)
         extent, size = labelled_extent(name, height, width, place, problems)
         image_id = image["id"] if isinstance(image["id"], str) else key
-        annotations.append(clean_annotation(name, boxes[key], problems, extent=extent, size=size, image_id=image_id))
+        return clean_annotation(name, boxes.pop(key), problems, extent=extent, size=size, image_id=image_id)
+
+    annotations = map_or_refuse(annotate, images)
     return split_of_files(str(path), classes, annotations, problems, f"the annotations of {path}")

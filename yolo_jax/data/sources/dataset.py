@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from yolo_jax.data.example import Annotation, Split
+from yolo_jax.data.example import Annotation, Problem, Split
 from yolo_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -28,8 +28,16 @@ def split_role(name: str) -> str | None:
 class Dataset:
     """Splits that number their classes alike. Each is read when it is first asked for."""
 
-    def __init__(self, origin: str, classes: Iterable[str], readers: Mapping[str, Callable[[], Split]]) -> None:
-        self.origin = origin
+    def __init__(
+        self,
+        origin: str,
+        classes: Iterable[str],
+        readers: Mapping[str, Callable[[], Split]],
+        kind: str = "",
+        notes: Sequence[str] = (),
+    ) -> None:
+        """`kind` names its format. `notes` are what the user is to be told whenever it is opened."""
+        self.origin, self.kind, self.notes = origin, kind, notes
         self.classes = tuple(classes)
         self.split_names = tuple(readers)
         self._readers = readers
@@ -37,15 +45,15 @@ class Dataset:
 
     def split(self, name: str) -> Split:
         """The split of this name, or of one that means the same."""
-        own_name = self._own_name(name)
+        own_name = self.own_name(name)
         if own_name not in self._splits:
             self._splits[own_name] = self.read(own_name)
-            _log_problems(self._splits[own_name])
+            log_problems(self._splits[own_name].origin, self._splits[own_name].problems)
         return self._splits[own_name]
 
     def read(self, name: str) -> Split:
         """Like `split`, but neither kept nor logged: for a dataset that is made of others."""
-        return self._readers[self._own_name(name)]()
+        return self._readers[self.own_name(name)]()
 
     def for_training(self) -> tuple[Split, Split]:
         """The splits to train and to validate on. Both have labels, and no image is in both."""
@@ -69,7 +77,7 @@ class Dataset:
             )
         return _require_boxes(self.split(name or self._only_name() or "val"))
 
-    def _own_name(self, name: str) -> str:
+    def own_name(self, name: str) -> str:
         own_name = self._find(name)
         if own_name is None:
             raise UserError(f"{self.origin} has no split '{name}'. Choose one of: {', '.join(self.split_names)}.")
@@ -88,20 +96,26 @@ class Dataset:
         return alike[0] if alike else None
 
 
-def _log_problems(split: Split) -> None:
-    first_places = {problem.kind: problem.place for problem in reversed(split.problems)}
-    for kind, count in Counter(problem.kind for problem in split.problems).items():
-        logger.warning("%s: %d × %s; the first is %s", split.origin, count, kind, first_places[kind])
+def log_problems(origin: str, problems: Sequence[Problem]) -> None:
+    first_places = {problem.kind: problem.place for problem in reversed(problems)}
+    for kind, count in Counter(problem.kind for problem in problems).items():
+        logger.warning("%s: %d × %s; the first is %s", origin, count, kind, first_places[kind])
 
 
-def _require_boxes(split: Split) -> Split:
+def without_boxes(split: Split) -> UserError | None:
     if not len(split):
-        raise UserError(f"{split.origin}: it has no images. Add some, or use another split.")
+        return UserError(f"{split.origin}: it has no images. Add some, or use another split.")
     if not any(len(annotation.boxes) for annotation in split.annotations):
-        raise UserError(
+        return UserError(
             f"{split.origin}: no boxes in its {len(split)} images. Labels were looked for in "
             f"{split.labels_at or 'its records'}. Put them there, or use a split that has labels."
         )
+    return None
+
+
+def _require_boxes(split: Split) -> Split:
+    if error := without_boxes(split):
+        raise error
     return split
 
 

@@ -125,7 +125,8 @@ def dataset_of_records(
         return Split(*described, prepared=True, remote=is_remote(folder))
 
     _file_format(folder, info)
-    return Dataset(str(folder), classes, {name: partial(read_split, split) for name, split in info.splits.items()})
+    readers = {name: partial(read_split, split) for name, split in info.splits.items()}
+    return Dataset(str(folder), classes, readers, "TFDS")
 
 
 def _file_format(folder: epath.Path, info: tfds.core.DatasetInfo) -> str:

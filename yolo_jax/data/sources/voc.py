@@ -10,7 +10,8 @@ from etils import epath
 
 from yolo_jax.data.example import Annotation, Problem, Split
 from yolo_jax.data.images import IMAGE_SUFFIXES
-from yolo_jax.data.sources.cleaning import NO_LABEL_FILE, WrittenBox, clean_annotation, clean_class_name
+from yolo_jax.data.limits import MOST_BOXES
+from yolo_jax.data.sources.cleaning import NO_LABEL_FILE, WrittenBox, clean_annotation, clean_class_name, too_many_boxes
 from yolo_jax.data.sources.dataset import Dataset, split_role
 from yolo_jax.data.sources.files import (
     IMAGE_FOLDERS,
@@ -18,12 +19,16 @@ from yolo_jax.data.sources.files import (
     group_by_split,
     labelled_extent,
     missing_image,
-    read_bytes,
+    read_all,
     read_lines,
     split_of_files,
+    stem_of,
 )
-from yolo_jax.errors import UserError
+from yolo_jax.data.sources.yolo_labels import read_names
+from yolo_jax.errors import UserError, map_or_refuse
+from yolo_jax.storage import to_path
 
+CLASS_ORDER = "classes.names"  # VOC itself has no list of classes
 _LABEL_FOLDERS = ("annotations", "annotation", "labels", "xml", "xmls")
 
 
@@ -36,26 +41,41 @@ class _Labels(NamedTuple):
 
 def open_folder(folder: epath.Path, files: Files) -> Dataset | None:
     # The classes are known only from the objects, so every split's files are parsed now.
-    labels = {path: parsed for path in files.walk(folder, {".xml"}) if (parsed := _parse(path))}
-    if not labels:
+    paths = list(files.paths(folder, {".xml"}))
+    parsed = map_or_refuse(lambda pair: _parse(*pair), zip(paths, read_all(paths), strict=True))
+    if not (labels := {path: each for path, each in zip(paths, parsed, strict=True) if each}):
         return None
-    classes = sorted({name for parsed in labels.values() for name, _, _ in parsed.objects})
+    corners = (corner for each in labels.values() for _, box, _ in each.objects for corner in box)
+    if max(corners, default=2) < 1.5:
+        raise UserError(
+            f"{folder}: every <bndbox> is in fractions of its image. VOC's are in pixels: multiply them out."
+        )
+    order = read_names(folder / CLASS_ORDER) if CLASS_ORDER in files.names(folder) else []
+    classes = list(dict.fromkeys(order + sorted({name for each in labels.values() for name, _, _ in each.objects})))
     reader = _Reader(folder, labels, classes, files)
     lists: dict[str, list[epath.Path]] = {}
-    for path in files.walk(folder, {".txt"}, depth=4):
-        if path.parts[-3:-1] == ("ImageSets", "Main") and split_role(path.stem):
-            lists.setdefault(path.stem, []).append(path)
+    for path in files.paths(folder, {".txt"}, depth=4):
+        if posixpath.dirname(path).endswith("/ImageSets/Main") and split_role(stem_of(path)):
+            lists.setdefault(stem_of(path), []).append(to_path(path))
     readers = {name: partial(reader.read_listed, name, paths) for name, paths in lists.items()} or {
         name: partial(reader.read_unlisted, name, paths) for name, paths in group_by_split(labels, folder).items()
     }
-    return Dataset(str(folder), classes, readers)
+    listed = sum(len(read_lines(path)) for paths in lists.values() for path in paths)
+    notes = [f"ImageSets/Main lists only {listed} of its {len(labels)} XML files"] * (0 < listed < len(labels))
+    return Dataset(str(folder), classes, readers, "VOC", notes)
 
 
-def _parse(path: epath.Path) -> _Labels | None:
+def _parse(path: str, content: bytes | UserError) -> _Labels | None:
+    if isinstance(content, UserError):
+        raise content
+    if content.count(b"<object>") > MOST_BOXES:
+        raise too_many_boxes(path)
     try:
-        root = ElementTree.fromstring(read_bytes(path))
+        root = ElementTree.fromstring(content.lstrip())
     except (ElementTree.ParseError, ValueError, LookupError) as error:
         raise UserError(f"{path}: not valid XML ({error}). Correct it, and save it as UTF-8.") from error
+    if root.tag == "annotations" and root.find("image/box") is not None:
+        raise UserError(f"{path} is in CVAT's own format, which is not read. Export it as COCO, PASCAL VOC or YOLO.")
     if root.tag != "annotation":
         return None
     objects = []
@@ -66,7 +86,7 @@ def _parse(path: epath.Path) -> _Labels | None:
             raise UserError(f"{place}: it has no <bndbox>. Add one, or remove the object.")
         corners = [_number(box.findtext(tag), tag, place) for tag in ("xmin", "ymin", "xmax", "ymax")]
         objects.append((name, corners, element.findtext("difficult", "").strip().lower() in ("1", "true")))
-    height, width = (_number(root.findtext(f"size/{tag}") or "0", tag, str(path)) for tag in ("height", "width"))
+    height, width = (_number(root.findtext(f"size/{tag}") or "0", tag, path) for tag in ("height", "width"))
     return _Labels(root.findtext("filename", "").strip(), height, width, objects)
 
 
@@ -81,69 +101,83 @@ def _number(text: str | None, tag: str, place: str) -> float:
 class _Reader:
     """Pairs parsed XML files with their images."""
 
-    def __init__(
-        self, root: epath.Path, labels: Mapping[epath.Path, _Labels], classes: Sequence[str], files: Files
-    ) -> None:
+    def __init__(self, root: epath.Path, labels: Mapping[str, _Labels], classes: Sequence[str], files: Files) -> None:
         self.root, self.labels, self.files = root, labels, files
         self.positions = {name: i for i, name in enumerate(classes)}
-        self.paths_by_stem = {path.with_suffix(""): path for path in labels}
-        self.images_for = cache(self._images_for)
+        self.paths_by_stem = {posixpath.splitext(path)[0]: path for path in labels}
+        self.images_for, self.text_folders = cache(self._images_for), cache(self._text_folders)
 
     def read_listed(self, name: str, lists: Sequence[epath.Path]) -> Split:
         problems: list[Problem] = []
-        annotations = []
-        folders = [path.parents[2] / "Annotations" for path in lists]
-        for path, folder in zip(lists, folders, strict=True):
-            for number, line in read_lines(path):
-                stem = folder / (posixpath.splitext(line)[0] if line.lower().endswith(tuple(IMAGE_SUFFIXES)) else line)
-                if stem in self.paths_by_stem:
-                    annotations.append(self._annotation(self.paths_by_stem[stem], problems))
-                else:
-                    image = self._image(stem.parent, stem.name, "", f"{path}, line {number}")
-                    annotations.append(_background(image, problems))
-        return self._split(name, annotations, problems, folders)
+        folders = [str(self._label_folder(path.parents[2])) for path in lists]
 
-    def read_unlisted(self, name: str, paths: Sequence[epath.Path]) -> Split:
+        def annotate(entry: tuple[str, str]) -> Annotation:
+            stem, place = entry
+            if stem not in self.paths_by_stem and stem.lower().endswith(tuple(IMAGE_SUFFIXES)):
+                stem = posixpath.splitext(stem)[0]
+            if stem in self.paths_by_stem:
+                return self._annotation(self.paths_by_stem[stem], problems)
+            return self._background(self._image(*posixpath.split(stem), "", place), problems)
+
+        entries = (
+            (f"{folder}/{line}", f"{path}, line {number}")
+            for path, folder in zip(lists, folders, strict=True)
+            for number, line in read_lines(path)
+        )
+        return self._split(name, map_or_refuse(annotate, entries), problems, folders)
+
+    def read_unlisted(self, name: str, paths: Sequence[str]) -> Split:
         problems: list[Problem] = []
-        annotations = [self._annotation(path, problems) for path in paths]
-        folders = list(dict.fromkeys(path.parent for path in paths))
+        annotations = map_or_refuse(lambda path: self._annotation(path, problems), paths)
+        folders = list(dict.fromkeys(map(posixpath.dirname, paths)))
         images = {image for folder in folders for image in self.images_for(folder).values()}
         unlabelled = images - {annotation.name for annotation in annotations}
-        annotations += [_background(image, problems) for image in sorted(unlabelled)]
+        annotations += [self._background(image, problems) for image in sorted(unlabelled)]
         return self._split(name, annotations, problems, folders)
 
-    def _split(
-        self, name: str, annotations: list[Annotation], problems: list[Problem], folders: Sequence[epath.Path]
-    ) -> Split:
+    def _split(self, name: str, annotations: list[Annotation], problems: list[Problem], folders: list[str]) -> Split:
         labels_at = ", ".join(f"{folder}/*.xml" for folder in folders)
         return split_of_files(f"{self.root} ({name})", list(self.positions), annotations, problems, labels_at)
 
-    def _annotation(self, path: epath.Path, problems: list[Problem]) -> Annotation:
-        labels, place = self.labels[path], str(path)
-        image = self._image(path.parent, path.stem, labels.filename, place)
+    def _annotation(self, path: str, problems: list[Problem]) -> Annotation:
+        labels = self.labels[path]
+        image = self._image(posixpath.dirname(path), stem_of(path), labels.filename, path)
         boxes = [
-            WrittenBox(f"{place}, object {number}", corners, self.positions[name], difficult=difficult)
+            WrittenBox(f"{path}, object {number}", corners, self.positions[name], difficult=difficult)
             for number, (name, corners, difficult) in enumerate(labels.objects, 1)
         ]
-        extent, size = labelled_extent(image, labels.height, labels.width, place, problems)
+        extent, size = labelled_extent(image, labels.height, labels.width, path, problems)
         return clean_annotation(image, boxes, problems, extent=extent, size=size)
 
-    def _image(self, label_folder: epath.Path, stem: str, filename: str, place: str) -> str:
+    def _image(self, label_folder: str, stem: str, filename: str, place: str) -> str:
         # Files get renamed and <filename> stays behind, so the XML file's own name counts first.
         images = self.images_for(label_folder)
-        if image := images.get(stem) or images.get(posixpath.splitext(filename)[0]):
+        stated = stem_of(filename.replace("\\", "/"))
+        if image := images.get(stem) or (f"{label_folder}/{stated}" not in self.paths_by_stem and images.get(stated)):
             return image
-        raise missing_image(f"{stem}.*", self._image_folders(label_folder), place)
+        raise missing_image(f"{stem}.*", self._image_folders(to_path(label_folder)), place)
 
     def _image_folders(self, label_folder: epath.Path) -> list[epath.Path]:
         return [*self.files.counterparts(label_folder, _LABEL_FOLDERS, IMAGE_FOLDERS), label_folder]
 
-    def _images_for(self, label_folder: epath.Path) -> dict[str, str]:
+    def _images_for(self, label_folder: str) -> dict[str, str]:
         """Paths by stem, of the images that a folder of XML files describes."""
-        folders = reversed(self._image_folders(label_folder))
-        return {path.stem: str(path) for folder in folders for path in self.files.walk(folder, IMAGE_SUFFIXES, depth=0)}
+        folders = reversed(self._image_folders(to_path(label_folder)))
+        return {stem_of(path): path for folder in folders for path in self.files.paths(folder, IMAGE_SUFFIXES, depth=0)}
 
+    def _label_folder(self, root: epath.Path) -> epath.Path:
+        names = {name.lower(): name for name in self.files.names(root)}
+        return root / next((names[name] for name in _LABEL_FOLDERS if name in names), "Annotations")
 
-def _background(image: str, problems: list[Problem]) -> Annotation:
-    problems.append(Problem(NO_LABEL_FILE, image))
-    return clean_annotation(image, [], problems)
+    def _text_folders(self, image_folder: str) -> list[epath.Path]:
+        return [to_path(image_folder), *self.files.counterparts(to_path(image_folder), IMAGE_FOLDERS, ("labels",))]
+
+    def _background(self, image: str, problems: list[Problem]) -> Annotation:
+        name = f"{stem_of(image)}.txt"
+        for folder in self.text_folders(posixpath.dirname(image)):
+            if name in self.files.names(folder) and read_lines(folder / name):
+                raise UserError(
+                    f"{folder / name} is a YOLO label among VOC's XML files. Save all labels in one format."
+                )
+        problems.append(Problem(NO_LABEL_FILE, image))
+        return clean_annotation(image, [], problems)

@@ -1,0 +1,55 @@
+"""Count what a dataset holds, and list every problem with its place."""
+
+import argparse
+import json
+
+from yolo_jax.cli.flags import add_data, add_detector, chosen_detector
+from yolo_jax.errors import UserError
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_data(parser)
+    parser.add_argument("--split", help="(default: all of them)")
+    add_detector(parser)
+    parser.add_argument("--json", metavar="FILE", help="write the whole report here")
+    parser.add_argument("--sheet", metavar="FILE.jpg", help="draw 16 of the images, with their boxes, here")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from yolo_jax.data.checking import survey
+    from yolo_jax.data.example import Problem
+    from yolo_jax.data.inspection import REFUSED, describe, images_in_no_split, read_splits, refusals_in
+    from yolo_jax.data.sources import open_dataset, open_unused_labels
+    from yolo_jax.data.sources.dataset import Dataset, split_role, without_boxes
+    from yolo_jax.errors import Refused
+    from yolo_jax.report.dataset import as_text, save_contact_sheet
+    from yolo_jax.storage import replace_file, to_path
+
+    spec, problems = chosen_detector(arguments), []
+    try:
+        dataset = open_dataset(arguments.data, arguments.data_dir)
+    except Refused as error:
+        dataset, problems = Dataset(arguments.data, (), {}), refusals_in(error)
+    names = [dataset.own_name(arguments.split)] if arguments.split and not problems else dataset.split_names
+    splits, found = read_splits(dataset, names)
+    problems += found
+    needed = [split for name, split in splits.items() if split_role(name) in ("train", "val") or len(names) == 1]
+    problems += [Problem(REFUSED, str(cause)) for cause in map(without_boxes, needed) if cause]
+    problems += [Problem(note, dataset.origin) for note in dataset.notes]
+    if not arguments.split and len(splits) == len(names) > 0:
+        problems += images_in_no_split(dataset, splits.values())
+    if not arguments.split and (unused := open_unused_labels(dataset)):
+        found = read_splits(unused, unused.split_names)[1]
+        problems += [Problem(f"in the YOLO txt labels, which are not used: {x.kind}", x.place) for x in found]
+
+    surveys = {name: survey(split) for name, split in splits.items()}
+    report = {"format": dataset.kind, **describe(surveys, dataset.classes, problems, spec)}
+    print(f"{dataset.origin}{f' ({dataset.kind})' * bool(dataset.kind)}: {as_text(report)}")
+    if arguments.json:
+        replace_file(to_path(arguments.json), f"{json.dumps(report, indent=2)}\n".encode())
+    if arguments.sheet:
+        save_contact_sheet(to_path(arguments.sheet), surveys.values())
+    if refused := [each["place"] for each in report["problems"] if each["kind"] == REFUSED]:
+        raise UserError(
+            f"{len(refused)} of these must be mended before their split can be used. The first: {refused[0]}"
+        )

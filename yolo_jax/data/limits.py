@@ -1,0 +1,12 @@
+"""The most that is read. Each is far above real use, and is checked before the work that it bounds."""
+
+MOST_PIXELS = 400_000_000  # in an image
+MOST_BOXES = 100_000  # in an image
+MOST_BYTES = {  # of a file, by its kind
+    "YAML file": 2**20,
+    "label file": 2**26,
+    "list": 2**29,
+    "image": 2**31,
+    "JSON file": 2**32,
+}
+TOO_DEEP = "it is nested hundreds of levels deep, which is past the limit"
