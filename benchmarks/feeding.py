@@ -1,7 +1,6 @@
 """How fast a host feeds its devices, from a disk and from a slow bucket; and the memory that bulk prediction takes."""
 
 import argparse
-import os
 import sys
 from pathlib import Path
 
@@ -26,6 +25,11 @@ seconds, used = time.perf_counter() - began, time.process_time() - used
 stream.close()
 print(f"{{images / seconds:.0f}} images a second; {{1000 * used / images:.1f}} ms of CPU an image")
 """
+PEAK_MEMORY = """
+from yolo_jax.cli import main
+assert not main(sys.argv[3:])
+print(next(line for line in open("/proc/self/status") if line.startswith("VmHWM")), end="")
+"""
 
 
 def loader() -> None:
@@ -46,11 +50,10 @@ def memory() -> None:
         Path(folder := f"photos{count}").mkdir()
         for index in range(count):
             small[index % len(small)].tofile(f"{folder}/{index}.jpg")
-        job = Job("predict", "--weights", WEIGHTS, "--image-size", 64, folder, "--out", f"found{count}")
-        _, status, usage = os.wait4(job.process.pid, 0)
-        assert status == 0, job.output
+        flags = ["predict", "--weights", WEIGHTS, "--image-size", 64, folder, "--out", f"found{count}"]
+        peak = Job("-c", PEAK_MEMORY, *flags).ends().splitlines()[-1]
         if count > 10:
-            print(f"{count:,} images: at most {usage.ru_maxrss / 1024:.0f} MiB, and {usage.ru_utime:.0f} s of CPU")
+            print(f"{count:,} images: {peak}", flush=True)
 
 
 def main() -> None:

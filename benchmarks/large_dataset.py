@@ -12,11 +12,11 @@ from harness import describe_machine, run, scratch_folder
 
 IMAGES, BOXES, CLASSES = 118_000, 860_000, [f"class {index}" for index in range(80)]
 MEASURED = """
-import resource, sys
+import re, sys
 from yolo_jax.cli import main
 from yolo_jax.data.sources import open_dataset
 {}
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+print(int(re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1]) / 1024)  # ru_maxrss counts the parent's
 """
 OPEN, INSPECT = "open_dataset(sys.argv[1]).for_training()", "assert not main(['inspect', '--data', sys.argv[1]])"
 

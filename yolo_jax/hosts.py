@@ -7,10 +7,7 @@ import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-import jax
 import numpy as np
-from jax._src import distributed
-from jax.experimental import multihost_utils
 
 from yolo_jax.errors import BucketError, Stopped, UserError
 from yolo_jax.threads import map_ahead
@@ -24,12 +21,12 @@ _joined = contextvars.ContextVar("joined", default=False)
 
 
 def count() -> int:
-    return distributed.global_state.num_processes if _joined.get() else 1
+    return _distributed().num_processes if _joined.get() else 1
 
 
 def index() -> int:
     """As `jax.distributed` and Orbax number it. On a TPU, `jax.process_index` may give another number."""
-    return distributed.global_state.process_id if _joined.get() else 0
+    return _distributed().process_id if _joined.get() else 0
 
 
 def is_first() -> bool:
@@ -72,6 +69,8 @@ def from_first(value: T) -> T:
     """For a large value: `gather` would hold it once for every host, on every device."""
     if count() == 1:
         return value
+    from jax.experimental import multihost_utils
+
     content = pickle.dumps(value) if is_first() else b""
     length = gather(len(content), "the first host's state")[0]
     words = np.frombuffer(content.ljust(length + -length % 4, b"\0"), np.uint32)
@@ -112,6 +111,12 @@ def _being(*, joined: bool) -> Iterator[None]:
         _joined.reset(token)
 
 
+def _distributed() -> Any:
+    from jax._src import distributed  # only now: opening a dataset needs no JAX, which takes seconds to import
+
+    return distributed.global_state
+
+
 def _known_to_all(error: BaseException) -> BaseException:
     vars(error)["known_to_all"] = True
     return error
@@ -119,6 +124,9 @@ def _known_to_all(error: BaseException) -> BaseException:
 
 def _exchange(value: Any) -> list[Any]:
     """Lengths are rounded up to a power of two, as each compiles once."""
+    import jax
+    from jax.experimental import multihost_utils
+
     if len(counts := {len(jax.local_devices(host)) for host in range(count())}) > 1:
         raise _known_to_all(UserError(f"The hosts have {sorted(counts)} devices. Give each the same number."))
     content = pickle.dumps(value)

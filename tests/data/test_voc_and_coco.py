@@ -156,10 +156,10 @@ def test_refusals(tmp_path, files, message):
         open_dataset(write(tmp_path, files | {"a.png": 1})).split("train")
 
 
-def test_tfds_is_not_imported_for_other_formats(tmp_path):
+def test_tfds_and_jax_are_not_imported_for_other_formats(tmp_path):
     code = (
         "import sys; import yolo_jax.data.convert; from yolo_jax.data.sources import open_dataset;"
-        "open_dataset(sys.argv[1]).for_training(); assert 'tensorflow_datasets' not in sys.modules"
+        "open_dataset(sys.argv[1]).for_training(); assert not {'tensorflow_datasets', 'jax'} & {*sys.modules}"
     )
     subprocess.run([sys.executable, "-c", code, write(tmp_path, LAYOUTS["coco"])], check=True)
 

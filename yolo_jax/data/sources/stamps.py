@@ -27,7 +27,7 @@ def stamp(path: str) -> str:
     except (OSError, ValueError):
         return UNSURE
     tick = 0.02 if stat.st_ctime_ns % 10**9 else 2
-    if any(abs(time.time() - moment) < tick for moment in (stat.st_ctime, stat.st_mtime)):
+    if abs((now := time.time()) - stat.st_ctime) < tick or abs(now - stat.st_mtime) < tick:
         return UNSURE
     return f"{stat.st_size:x} {stat.st_mtime_ns:x} {stat.st_ctime_ns:x} {stat.st_ino:x}"
 
