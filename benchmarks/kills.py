@@ -36,7 +36,7 @@ def kill_soon_after(job: Job, condition: Callable[[], object], longest: float) -
 
 
 def training() -> None:
-    command, broken, whole, during_a_save = small_run(epochs=70), Path("broken"), Path("whole"), 0
+    command, broken, whole, during_a_save = small_run(epochs=50), Path("broken"), Path("whole"), 0
     Job(*command, "--out", whole).ends()
     for kill in range(KILLS):
         job = Job(*command, "--out", broken)
@@ -44,7 +44,7 @@ def training() -> None:
             kill_soon_after(job, lambda job=job: "Training" in job.output, 0.5)
         else:
             assert job.wait_until(lambda job=job: "images/s" in job.output), job.output
-            kill_soon_after(job, *((lambda: is_saving(broken), 0.02) if kill % 4 == 1 else (lambda: True, 3)))
+            kill_soon_after(job, *((lambda: is_saving(broken), 0.02) if kill % 4 == 1 else (lambda: True, 0.7)))
         during_a_save += is_saving(broken)
     reached = saved_steps(broken)[-1]
     Job(*command, "--out", broken).ends()
@@ -53,7 +53,7 @@ def training() -> None:
         "log": log_of(broken) == log_of(whole),
         "best model": (broken / "best.npz").read_bytes() == (whole / "best.npz").read_bytes(),
     }
-    print(f"Training: {KILLS} kills, up to update {reached} of 910, {during_a_save} in a save. The same: {same}")
+    print(f"Training: {KILLS} kills, up to update {reached} of 650, {during_a_save} in a save. The same: {same}")
 
 
 def prediction() -> None:
