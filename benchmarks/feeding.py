@@ -22,7 +22,7 @@ next(stream), next(stream)
 began, used = time.perf_counter(), time.process_time()
 images = 64 * sum(1 for _ in stream)
 seconds, used = time.perf_counter() - began, time.process_time() - used
-stream.close()
+del stream
 print(f"{{images / seconds:.0f}} images a second; {{1000 * used / images:.1f}} ms of CPU an image")
 """
 PEAK_MEMORY = """

@@ -1,4 +1,3 @@
-import resource
 import shutil
 import signal
 
@@ -28,8 +27,9 @@ def test_a_run_that_is_killed_stopped_and_damaged_ends_as_an_unbroken_one(comman
 
     before = saved_steps(tmp_path)
     room = (tmp_path / "best.npz").stat().st_size + 1000
-    full_disk = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))}
-    assert "checkpoints can't be written" in Job(*command, **full_disk).ends(1)
+    full_disk = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))"
+    job = Job("-c", f"{full_disk}; del sys.argv[1:3]; from yolo_jax.cli import start; start()", *command)
+    assert "checkpoints can't be written" in job.ends(1)
     assert sorted(int(path.name) for path in (tmp_path / "checkpoints").iterdir()) == before
 
     max((tmp_path / f"checkpoints/{before[-1]}").rglob("*"), key=lambda path: path.stat().st_size).write_text("cut")

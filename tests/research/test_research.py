@@ -72,6 +72,14 @@ def test_the_simulation_and_the_landscape():
     np.testing.assert_allclose(field, np.dstack([2 * (x**2 + y**2), 4 * x, 4 * y]), atol=1e-5)
 
 
+def test_the_own_training_loop_learns(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["own_training_loop.py", "--steps", "200"])
+    runpy.run_path(str(ROOT / "examples/own_training_loop.py"), run_name="__main__")
+    found, total = map(int, re.search(r"Found (\d+) of (\d+)", capsys.readouterr().out).groups())
+    assert found >= 0.7 * total > 0
+
+
+@pytest.mark.usefixtures("quick_compilation")
 def test_the_guides_examples(shapes, tmp_path, monkeypatch, capsys):
     guide = (ROOT / "docs/loss-research.md").read_text()
     monkeypatch.chdir(tmp_path)
@@ -86,6 +94,7 @@ def test_the_guides_examples(shapes, tmp_path, monkeypatch, capsys):
     )
     compare += [
         *small.split(),
+        "--no-diagnose",
         "--loss.settings",
         "floor=.02",
         "--variant",
@@ -109,10 +118,3 @@ def test_the_guides_examples(shapes, tmp_path, monkeypatch, capsys):
 
     monkeypatch.setattr("yolo_jax.compare", lambda variants, seeds, out: variants, raising=False)
     assert runpy.run_path("study.py")["study"](shapes)["eiou"].loss.box == "eiou"
-
-
-def test_the_own_training_loop_learns(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["own_training_loop.py", "--steps", "200"])
-    runpy.run_path(str(ROOT / "examples/own_training_loop.py"), run_name="__main__")
-    found, total = map(int, re.search(r"Found (\d+) of (\d+)", capsys.readouterr().out).groups())
-    assert found >= 0.7 * total > 0

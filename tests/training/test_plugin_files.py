@@ -15,6 +15,8 @@ from yolo_jax.training.plugin_files import load_parts
 from yolo_jax.training.setup import set_up
 from yolo_jax.weights import read_weights
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 HEADER = "import jax\nimport jax.numpy as jnp\nfrom yolo_jax.losses import *\nfrom yolo_jax.ops import *\n"
 STATEFUL = """
 @with_state({"usual": 1.0}, lambda state, means: {"usual": (state["usual"] + means["plain"]) / 2})

@@ -77,7 +77,8 @@ def test_a_model_of_the_users_own_opens_only_with_their_builder(finished):
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_is_named(shapes, tmp_path):
     def broken(levels, truths):
-        return {**Yolov5Loss()(levels, truths), "mine": Term(jnp.log(-jnp.abs(levels[0].raw).sum()), jnp.array(1.0))}
+        total = jnp.nan if len(truths.valid) > 2 else 0.0  # so that it passes the check before training
+        return {**Yolov5Loss()(levels, truths), "mine": Term(jnp.array(total), jnp.array(1.0))}
 
     with pytest.raises(UserError, match="step 10: the mine term was not finite"):
         yolo_jax.train(config_for(shapes, tmp_path), model=three_convs, loss=broken)

@@ -10,7 +10,7 @@ from typing import NoReturn
 from yolo_jax.cli import anchors, compare, convert, evaluate, inspect, predict, simulate, train
 from yolo_jax.cli.cluster import is_lost_host
 from yolo_jax.cli.flags import refuse_unknown
-from yolo_jax.cli.process import log_to_terminal, restart_with_huge_pages
+from yolo_jax.cli.process import ignore_late_callbacks, log_to_terminal, restart_with_huge_pages
 from yolo_jax.cli.watchdog import exit_soon, watch_buckets
 from yolo_jax.errors import BucketError, Stopped, UserError
 
@@ -29,6 +29,7 @@ COMMANDS = {
 def start(*first: str) -> NoReturn:
     """Be the whole process: run `first` and then the command line's arguments."""
     restart_with_huge_pages()
+    ignore_late_callbacks()
     if status := main([*first, *sys.argv[1:]], watched=True):
         exit_soon(status)
     sys.exit(status)

@@ -36,6 +36,16 @@ def log_to_terminal() -> Iterator[None]:
         logger.propagate = True
 
 
+def ignore_late_callbacks() -> None:
+    """When one write of a checkpoint fails, each of the others reports that Orbax has stopped listening."""
+
+    def report(ignored: "sys.UnraisableHookArgs") -> None:
+        if str(ignored.exc_value) != "Event loop is closed":
+            sys.__unraisablehook__(ignored)
+
+    sys.unraisablehook = report
+
+
 def cache_compilations() -> None:
     """A second start then compiles nothing. JAX_ENABLE_COMPILATION_CACHE=false turns this off."""
     import jax
