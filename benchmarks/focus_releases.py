@@ -5,7 +5,7 @@ import subprocess
 
 import numpy as np
 from harness import ROOT, run, scratch_folder
-from peer import add_peer_flag, prepare_peer
+from peer import add_peers_flag, yolov5_peer
 
 from yolo_jax.models import build_model
 from yolo_jax.weights import read_weights
@@ -16,10 +16,10 @@ TOLERANCE = 1e-4
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add_peer_flag(parser)
-    peer = parser.parse_args().peer
+    add_peers_flag(parser)
+    peer = parser.parse_args().peers
     with scratch_folder() as scratch:
-        python = prepare_peer(peer, scratch)
+        python = yolov5_peer(peer, scratch).python
         for release in RELEASES:
             install = ["-m", "pip", "install", "--quiet", "--no-deps", "--target", release, f"yolov5=={release}"]
             subprocess.run([python, *install], check=True)

@@ -32,10 +32,15 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(folder)
 
 
+def isolated(command: Command) -> list[str]:
+    """A peer gets no network. We use none, but a TPU's driver needs its own."""
+    return [*([] if command[0] == sys.executable else NO_NETWORK), *map(str, command)]
+
+
 def run(command: Command) -> tuple[float, str]:
-    """Seconds taken, and the standard output. The program has no network."""
+    """Seconds taken, and the standard output."""
     began = time.perf_counter()
-    done = subprocess.run([*NO_NETWORK, *map(str, command)], capture_output=True, text=True)
+    done = subprocess.run(isolated(command), capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{command} failed:\n{done.stderr[-3000:]}")
     return time.perf_counter() - began, done.stdout
@@ -62,9 +67,13 @@ def write_yolo_folder(splits: Mapping[str, Split], folder: Path) -> Path:
 
 
 def spread(values: Sequence[float]) -> str:
-    return f"{statistics.median(values):.1f} ({min(values):.1f}–{max(values):.1f})"
+    """The median, and the least and the most."""
+    median = statistics.median(values)
+    digits = 0 if median >= 100 else 1 if median >= 3 else 2
+    return f"{median:,.{digits}f}" + f" ({min(values):,.{digits}f}–{max(values):,.{digits}f})" * (len(values) > 1)
 
 
 def describe_machine() -> str:
     names = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
-    return f"{usable_cores()} cores of {names[0].split(': ')[1] if names else platform.machine()}"
+    vectors = " with AVX-512" * (" avx512f " in Path("/proc/cpuinfo").read_text())
+    return f"{usable_cores()} cores of {names[0].split(': ')[1] if names else platform.machine()}{vectors}"

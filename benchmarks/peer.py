@@ -8,17 +8,19 @@ import sys
 from pathlib import Path
 
 import matplotlib
+from contest import Program
 from harness import ROOT, Command
 
-REQUIREMENTS = ["yolov5==7.0.14", "huggingface-hub<0.25", "setuptools<80", "numpy<2.4"]
+YOLOV5 = ["yolov5==7.0.14", "huggingface-hub<0.25", "setuptools<80", "numpy<2.4", "onnx", "onnxruntime", "onnxscript"]
+OPENCV = ["opencv-python-headless==4.14.*"]  # OpenCV 5 reads no Darknet files
 
 
-def add_peer_flag(parser: argparse.ArgumentParser, folder: str = "yolov5") -> None:
+def add_peers_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--peer",
+        "--peers",
         type=lambda text: Path(text).absolute(),
-        default=ROOT / "benchmarks/.peer" / folder,
-        help="the peer's virtual environment; made if it is absent",
+        default=ROOT / "benchmarks/.peer",
+        help="holds the peers' virtual environments, which are made if they are absent",
     )
 
 
@@ -30,23 +32,29 @@ def install(environment: Path, requirements: list[str], module: str) -> Path:
     return environment / "bin/python"
 
 
-def prepare_peer(environment: Path, scratch: Path) -> Path:
-    """Install `yolov5` if need be, and turn off its calls to the network. Gives its Python."""
-    python = install(environment, REQUIREMENTS, "yolov5")
+def opencv_peer(peers: Path) -> Program:
+    return Program(install(peers / "opencv", OPENCV, "cv2"), "in_opencv.py")
+
+
+def yolov5_peer(peers: Path, scratch: Path) -> Program:
+    """With its calls to the network turned off."""
+    python = install(peers / "yolov5", YOLOV5, "yolov5")
     # It downloads this font unless it finds one, and its checkpoints are whole pickled modules.
     shutil.copy(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), scratch / "Arial.ttf")
     os.environ.update(
         {
             "YOLOV5_CONFIG_DIR": str(scratch),
+            "YOLO_CONFIG_DIR": str(scratch),
             "YOLOv5_AUTOINSTALL": "false",
             "HF_HUB_OFFLINE": "1",
             "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1",
         }
     )
-    return python
+    return Program(python, "in_yolov5.py")
 
 
-def peer_training(python: Path, data: Path, weights: Path, epochs: int, out: Path) -> Command:
-    """At 320 px and batch 16, and otherwise as shipped."""
-    flags = ["--data", data, "--weights", weights, "--epochs", epochs, "--imgsz", 320, "--batch-size", 16]
-    return [python, "-m", "yolov5.train", *flags, "--project", out.parent, "--name", out.name, "--noplots"]
+def peer_training(
+    start: Command, data: Path, weights: Path, epochs: int, out: Path, size: int = 320, batch_size: int = 16
+) -> Command:
+    flags = ["--data", data, "--weights", weights, "--epochs", epochs, "--imgsz", size, "--batch-size", batch_size]
+    return [*start, *flags, "--project", out.parent, "--name", out.name, "--noplots"]

@@ -21,8 +21,8 @@ from yolo_jax.threads import Writer
 @pytest.fixture
 def predict(weights, tmp_path, monkeypatch, capsys):
     """Gives the names in the result, how many images the model saw, and the messages."""
-    fit, seen = Detector._fit, []
-    monkeypatch.setattr(Detector, "_fit", lambda self, image: seen.append(1) or fit(self, image))
+    fit, seen = Detector.fit, []
+    monkeypatch.setattr(Detector, "fit", lambda self, image: seen.append(1) or fit(self, image))
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments, status=0):

@@ -30,7 +30,7 @@ class Classified:
 class Classifier(Predictor[Classified]):
     """It sees an image's central square. `apply` gives every class's probability."""
 
-    def _fit(self, image: Pixels) -> tuple[Pixels, Placement]:
+    def fit(self, image: Pixels) -> tuple[Pixels, Placement]:
         return central_crop(image, self.input_shape)
 
     def _run(self, variables: Any, images: Images) -> Float[Array, "batch classes"]:

@@ -65,7 +65,7 @@ class Detector(Predictor[Found]):
         if full and self.warn_at_limit:
             logger.warning("%d images reached the limit of %d detections (max_boxes).", full, self.settings.max_boxes)
 
-    def _fit(self, image: Pixels) -> tuple[Pixels, Placement]:
+    def fit(self, image: Pixels) -> tuple[Pixels, Placement]:
         if self.spec.resize == "stretch":
             return stretch(image, self.input_shape)
         side = self.image_size

@@ -84,7 +84,7 @@ class Predictor(abc.ABC, Generic[Result]):
         return in_order(map_ahead(self._run_batch, enumerate(batches), in_flight))
 
     @abc.abstractmethod
-    def _fit(self, image: Pixels) -> tuple[Pixels, Placement]: ...
+    def fit(self, image: Pixels) -> tuple[Pixels, Placement]: ...
 
     @abc.abstractmethod
     def _run(self, variables: Any, images: Any) -> Any:
@@ -95,7 +95,7 @@ class Predictor(abc.ABC, Generic[Result]):
 
     def _read(self, source: Any) -> Fitted | Unreadable:
         image = read_image(source)
-        return image if isinstance(image, Unreadable) else Fitted(image[0], *self._fit(image[1]))
+        return image if isinstance(image, Unreadable) else Fitted(image[0], *self.fit(image[1]))
 
     def _run_batch(self, numbered: tuple[int, list[tuple[int, Any]]]) -> list[tuple[int, Result | Unreadable]]:
         turn, batch = numbered
