@@ -12,7 +12,17 @@ from typing import NamedTuple
 
 import numpy as np
 from contest import OURS, WORKERS, take_turns, watch
-from harness import SHARED, WEIGHTS, YOLO_JAX, describe_machine, read_log, run, scratch_folder, spread, write_yolo_folder
+from harness import (
+    SHARED,
+    WEIGHTS,
+    YOLO_JAX,
+    describe_machine,
+    read_log,
+    run,
+    scratch_folder,
+    spread,
+    write_yolo_folder,
+)
 from peer import add_peers_flag, opencv_peer, peer_training, yolov5_peer
 from trials import BCCD
 
@@ -75,7 +85,9 @@ class Benchmark:
         yield Row("… peak memory, MiB", 1, _column([first, *later], "mebibytes"))
         single = [pair(min(PHOTOS.iterdir()), -turn) for turn in range(1, 1 + self.rounds)]
         yield Row("Start to first detection, s", 1, _column(single, "seconds"))
-        yield Row("`--help`, s; the target is 0.3", None, {"ours": [watch([*YOLO_JAX, "-h"]).seconds for _ in range(9)]})
+        yield Row(
+            "`--help`, s; the target is 0.3", None, {"ours": [watch([*YOLO_JAX, "-h"]).seconds for _ in range(9)]}
+        )
 
     def python(self) -> Iterator[Row]:
         given = {"weights": self.weights, "folder": PHOTOS}
@@ -112,7 +124,9 @@ class Benchmark:
         runs = {
             "peer": watch(peer_training(shipped, data, self.weights, epochs, peer, size, batch), peer / "results.csv"),
             "ours": watch([*YOLO_JAX, "train", *flags, "--epochs", epochs, "--out", ours], ours / "metrics.jsonl"),
-            "tuned": watch(peer_training(channels_last, data, self.weights, 5, tuned, size, batch), tuned / "results.csv"),
+            "tuned": watch(
+                peer_training(channels_last, data, self.weights, 5, tuned, size, batch), tuned / "results.csv"
+            ),
         }
         # One scorer judges both. The peer's clock stops at the epoch of the model that it keeps.
         run([*YOLO_JAX, "eval", "--weights", peer / "weights/best.pt", *flags[:2], *flags[4:6], "--json", "peer.json"])
@@ -122,7 +136,9 @@ class Benchmark:
         reached = next((index for index, line in enumerate(log) if line.get("ap", 0) >= goal), None)
         times = {"ours": [np.inf if reached is None else runs["ours"].moments[reached]]}
         times["peer"] = [runs["peer"].moments[np.argmax(fitness)]]
-        note = f"AP {goal:.3f}, at epoch {None if reached is None else log[reached]['epoch']} and {np.argmax(fitness) + 1}"
+        note = (
+            f"AP {goal:.3f}, at epoch {None if reached is None else log[reached]['epoch']} and {np.argmax(fitness) + 1}"
+        )
         yield Row("Time to the peer's final AP, s", 2, times, note)
         whole = {name: runs[name] for name in ("ours", "peer")}
         note = f"AP {max(line.get('ap', 0) for line in log):.3f} and {goal:.3f}"
@@ -130,7 +146,9 @@ class Benchmark:
         gaps = {name: np.diff(each.moments).tolist() for name, each in runs.items()}
         share = statistics.median(line["flops_per_second"] for line in log) / 1e9 / self.peak
         target = 1.3 if self.device["platform"] == "cpu" else 2
-        yield Row("… an epoch, with validation and checkpoint", target, gaps, f"steps at {share:.0%} of the product's rate")
+        yield Row(
+            "… an epoch, with validation and checkpoint", target, gaps, f"steps at {share:.0%} of the product's rate"
+        )
         yield Row("… peak memory, MiB", 1, _column([runs], "mebibytes"))
 
     def feeding(self) -> Iterator[Row]:
@@ -144,7 +162,9 @@ class Benchmark:
         rows = [[list(map(float, line.split())) for line in file.read_text().splitlines()] for file in files]
         given = {"weights": self.weights, "size": 640}
         given["labels"] = [list(itertools.chain(*rows[start::16])) for start in range(16)]
-        turns = take_turns({"ours": OURS.doing("loss", **given), "peer": self.yolov5.doing("loss", **given)}, self.rounds)
+        turns = take_turns(
+            {"ours": OURS.doing("loss", **given), "peer": self.yolov5.doing("loss", **given)}, self.rounds
+        )
         yield Row("Loss and gradient, ms", 3, _times(turns), "loss {:.4f} and {:.4f}".format(*_results(turns)))
 
     def nms(self) -> Iterator[Row]:
@@ -159,7 +179,10 @@ class Benchmark:
         for name, size, target in [("yolov4-tiny", 416, 1.3), ("yolo-fastest-1.1", 320, None)]:
             given = {"weights": SHARED / f"weights/{name}.weights", "cfg": SHARED / f"darknet/{name}.cfg"}
             given |= {"folder": PHOTOS, "image_size": size, "iou": 0.45}
-            workers = {"ours": OURS.doing("predict", **given, nms="plain"), "peer": self.opencv.doing("predict", **given)}
+            workers = {
+                "ours": OURS.doing("predict", **given, nms="plain"),
+                "peer": self.opencv.doing("predict", **given),
+            }
             turns, flops = take_turns(workers, self.rounds), OURS.answer("arithmetic", **given)
             note = f"{_boxes(turns, 'ours', 'peer')}; {self._share(flops, _times(turns)['ours'])}"
             yield Row(f"{name}, {size} px, beside OpenCV DNN, ms an image", target, _times(turns), note)

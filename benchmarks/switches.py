@@ -2,7 +2,6 @@
 
 import argparse
 import statistics
-import subprocess
 import sys
 import time
 import typing
@@ -19,11 +18,11 @@ from yolo_jax.training.devices import parallel_step, replicate
 from yolo_jax.training.setup import set_up
 
 BASE = {"image_size": 320, "batch_size": 8, "accumulate": 2, "epochs": 100}
-SETTINGS_AT_ONCE = 3
 VALUES = {
     "norm.kind": ["cmbn", "cbn"],
     **{f"augment.{name}": [1] for name in ("sat", "mixup", "cutmix", "cutout")},
     "augment.mosaic": [0],
+    "augment.rotate": [10],
     "model.dropblock": [0.1],
     "model.activation": ["mish", "leaky", "hardswish"],
     "model.focus": [True],
@@ -64,11 +63,6 @@ def main() -> None:
     parser.add_argument("--settings", nargs="+", choices=VALUES, default=list(VALUES))
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    if len(arguments.settings) > SETTINGS_AT_ONCE:  # some 18 compiled steps use up the memory maps that Linux allows
-        for start in range(0, len(arguments.settings), SETTINGS_AT_ONCE):
-            some = arguments.settings[start : start + SETTINGS_AT_ONCE]
-            subprocess.run([sys.executable, __file__, f"--rounds={arguments.rounds}", "--settings", *some], check=True)
-        return
     restart_with_huge_pages()
     use_a_device_per_core()
     plain = Trial({})

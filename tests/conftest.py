@@ -5,6 +5,7 @@ import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
+from yolo_jax.compiling import spare_memory_maps
 from yolo_jax.data.convert import write_tfds
 from yolo_jax.data.shapes import generate_shapes
 
@@ -29,10 +30,8 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def spare_memory_maps():
-    """Compiled programs hold thousands each, and Linux allows a process 65,530."""
-    if (maps := Path("/proc/self/maps")).exists() and maps.read_text().count("\n") > 30_000:
-        jax.clear_caches()
+def room_for_compilations():
+    spare_memory_maps()
 
 
 @pytest.fixture(scope="module")

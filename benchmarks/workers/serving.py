@@ -1,6 +1,6 @@
 """A worker sets one piece of work up, and then does it once for each line that it reads. It runs in any environment.
 
-    WORKER.py WORK JSON_KEYWORDS
+WORKER.py WORK JSON_KEYWORDS
 """
 
 import json

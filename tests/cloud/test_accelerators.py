@@ -32,7 +32,10 @@ def test_the_step_and_the_detector_lower_for_tpu_and_cuda(shapes, recipe):
     settings = {"precision": "bfloat16", "model.width": 0.03, "model.depth": 0.1}
     step, arguments, weights = step_and_arguments(shapes, recipe, settings)
     detector = Detector(weights, Inference(precision="bfloat16"))
-    for program in (jax.jit(step).trace(*arguments), jax.jit(detector.apply).trace(np.zeros((2, 64, 64, 3), np.uint8))):
+    for program in (
+        jax.jit(step.mapped).trace(*arguments),
+        jax.jit(detector.apply).trace(np.zeros((2, 64, 64, 3), np.uint8)),
+    ):
         for platform in ("tpu", "cuda"):
             text = program.lower(lowering_platforms=(platform,)).as_text()
             convolutions = [line for line in text.splitlines() if "stablehlo.convolution" in line]

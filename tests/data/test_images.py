@@ -8,7 +8,7 @@ import pytest
 from PIL import ExifTags, Image, ImageOps
 
 from yolo_jax.data.fitting import letterbox
-from yolo_jax.data.images import decode_image, oddities, upright_boxes, upright_size
+from yolo_jax.data.images import decode_image, oddities, shrinkage, upright_boxes, upright_size
 from yolo_jax.errors import UserError
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 10, 3), np.uint8)
@@ -98,3 +98,15 @@ def test_the_header_and_the_decoder_agree_where_opencv_turns_nothing(file_format
     Image.fromarray(PIXELS).save(buffer := io.BytesIO(), "JPEG", xmp=b'<x tiff:Orientation="6"/>')
     encoded = buffer.getvalue() if file_format == "JPEG" else encode("AVIF", 6)
     assert upright_size(encoded, "a") == decode_image(encoded, "a").shape[:2]
+
+
+@pytest.mark.parametrize(("shape", "factor"), [((240, 320), 4), ((240, 322), 2), ((241, 320), 1), ((90, 320), 1)])
+@pytest.mark.parametrize("labelled_on_stored", [False, True])
+def test_a_large_jpeg_is_shrunk_only_by_what_divides_its_sides(shape, factor, labelled_on_stored):
+    exif, buffer = Image.Exif(), io.BytesIO()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.fromarray(PIXELS).resize(shape[::-1]).save(buffer, "JPEG", exif=exif, quality=95)
+    encoded, size = buffer.getvalue(), shape if labelled_on_stored else None
+    assert shrinkage(encoded, 24) == factor
+    expected = Image.fromarray(decode_image(encoded, "a", size)).reduce(factor)
+    assert np.abs(decode_image(encoded, "a", size, factor) - np.array(expected, int)).mean() < 2

@@ -36,7 +36,8 @@ def normal(*shape):
         (2, 1, 1),
     ],
 )
-def test_convolve_and_its_gradients_equal_a_sum_over_taps(size, stride, padding):
+@pytest.mark.parametrize(("width", "channels"), [(7, (3, 4)), (16, (3, 12)), (8, (17, 18))])  # a CPU has several forms
+def test_convolve_and_its_gradients_equal_a_sum_over_taps(size, stride, padding, width, channels):
     def by_taps(x, kernel):
         pad = (size - 1) // 2 if padding is None else padding
         x = jax.numpy.pad(x, [(0, 0), (pad, pad), (pad, pad), (0, 0)])
@@ -49,7 +50,7 @@ def test_convolve_and_its_gradients_equal_a_sum_over_taps(size, stride, padding)
         y, back = jax.vjp(function, x, kernel)
         return y, back(jax.numpy.cos(y))
 
-    x, kernel = normal(2, 10, 7, 3), normal(size, size, 3, 4)
+    x, kernel = normal(2, 10, width, channels[0]), normal(size, size, *channels) / channels[0]
     actual = jax.jit(lambda: with_gradients(lambda *both: convolve(*both, stride, padding)))()
     assert_close(actual, jax.jit(lambda: with_gradients(by_taps))())
 

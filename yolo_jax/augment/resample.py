@@ -36,21 +36,21 @@ def resample(
         weight = jnp.expand_dims(position - first, range(position.ndim, before.ndim))
         return before * (1 - weight) + after * weight
 
-    if upright:
-        # Rows first: for each output row, the row of the left tile beside that of the right one. Then columns.
-        tile = 2 * below + jnp.arange(2)
-        strips = interpolate(y, 1, tile, lambda row: pool[images[tile], row])  # (size, 2, side, 3)
-        columns = strips.transpose(1, 2, 0, 3)
-        halves = interpolate(x, 0, 2 * jnp.arange(2)[:, None] + right, lambda column: columns[right, column])
-        upper, lower = halves.swapaxes(1, 2)
-        pixels = jnp.where(below[..., None], lower, upper)
-    else:
+    covered = jnp.zeros((), bool)
+    for (left, top), (end, bottom) in zip(*layout.windows(sizes), strict=True):
+        covered |= ((x >= left) & (x < end)) & ((y >= top) & (y < bottom))
+
+    if not upright:
         tile = 2 * below + right
         pixels = interpolate(
             y, 1, tile, lambda row: interpolate(x, 0, tile, lambda column: pool[images[tile], row, column])
         )
+        return jnp.where(covered[..., None], pixels, fill)
 
-    covered = jnp.zeros((), bool)
-    for (left, top), (end, bottom) in zip(*layout.windows(sizes), strict=True):
-        covered |= ((x >= left) & (x < end)) & ((y >= top) & (y < bottom))
-    return jnp.where(covered[..., None], pixels, fill)
+    # Rows first: for each output row, the row of the left tile beside that of the right one. Then columns.
+    tile = 2 * below + jnp.arange(2)
+    strips = interpolate(y, 1, tile, lambda row: pool[images[tile], row])  # (size, 2, side, 3)
+    columns = strips.transpose(1, 2, 0, 3)
+    halves = interpolate(x, 0, 2 * jnp.arange(2)[:, None] + right, lambda column: columns[right, column])
+    # Ending in a gather keeps XLA's CPU backend from doing all this again for each use of a pixel.
+    return jnp.where(covered[..., None], halves.swapaxes(1, 2), fill)[below[:, 0], jnp.arange(output_size)]

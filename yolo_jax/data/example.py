@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Bool, Float32, Int32, UInt8
 
-from yolo_jax.data.images import decode_image
+from yolo_jax.data.images import decode_image, shrinkage
 from yolo_jax.storage import digest
 from yolo_jax.threads import map_ahead, reading_threads
 
@@ -64,6 +64,11 @@ class Split:
         labels = [array for each in self.annotations for array in (each.boxes, each.labels, each.crowd)]
         images = map_ahead(self.read_image, range(0, len(self), max(len(self) // SAMPLED_IMAGES, 1)), self.readers)
         return f"{len(self)} images ({digest([self.classes, *labels, *images])})"
+
+    def shrunk_image(self, index: int, input_side: int) -> UInt8[np.ndarray, "height width 3"]:
+        """For use at that size or less. A large JPEG is decoded twice as fast."""
+        annotation, encoded = self.annotations[index], self.read_image(index)
+        return decode_image(encoded, annotation.name, annotation.size, shrinkage(encoded, input_side))
 
     def __len__(self) -> int:
         return len(self.annotations)

@@ -14,11 +14,17 @@ from yolo_jax.errors import UserError
 
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".avif", ".png", ".webp", ".bmp", ".tif", ".tiff"})
 _MODES = {"grey": ("1", "L", "LA"), "palette": ("P",), "CMYK": ("CMYK",), "16-bit": ("I", "I;16", "I;16B")}
+_SHRINKING = {
+    1: 0,
+    2: cv2.IMREAD_REDUCED_GRAYSCALE_2,
+    4: cv2.IMREAD_REDUCED_GRAYSCALE_4,
+    8: cv2.IMREAD_REDUCED_GRAYSCALE_8,
+}
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 
 
 def decode_image(
-    encoded: bytes, name: str, labelled_size: tuple[int, int] | None = None
+    encoded: bytes, name: str, labelled_size: tuple[int, int] | None = None, shrinkage: int = 1
 ) -> UInt8[np.ndarray, "height width 3"]:
     """RGB pixels, upright as EXIF says, unless `labelled_size` shows that the labels were made on the stored ones."""
     if (header := _header(encoded)) and header.width * header.height > MOST_PIXELS:
@@ -26,15 +32,28 @@ def decode_image(
             f"{name}: {header.width} × {header.height} is past the limit of {MOST_PIXELS:,} pixels. Tile it."
         )
     buffer = np.frombuffer(encoded + _JPEG_END * _lacks_end(encoded), np.uint8)
+    flags = cv2.IMREAD_COLOR_RGB | _SHRINKING[shrinkage]
     try:
-        image = cv2.imdecode(buffer, cv2.IMREAD_COLOR_RGB)
+        image = cv2.imdecode(buffer, flags)
     except cv2.error as error:  # no bytes, or a side longer than OpenCV allows
         raise _unreadable(name) from error
-    if image is not None and image.shape[:2] != labelled_size == image.shape[1::-1]:
-        image = cv2.imdecode(buffer, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION)
     if image is None:
         raise _unreadable(name)
+    height, width = (shrinkage * side for side in image.shape[:2])
+    if (height, width) != labelled_size == (width, height):
+        return cv2.imdecode(buffer, flags | cv2.IMREAD_IGNORE_ORIENTATION)  # type: ignore[return-value]
     return image
+
+
+def shrinkage(encoded: bytes, input_side: int) -> int:
+    """The most that a JPEG's decoder can divide both sides by, exactly, and leave them twice as long as this.
+
+    Any nearer, the decoder's smoothing would show in what a model sees, and in its AP.
+    """
+    if (header := _header(encoded)) is None or header.format != "JPEG":
+        return 1
+    fits = (by for by in _SHRINKING if all(side % by == 0 and side >= 2 * by * input_side for side in header.size))
+    return max(fits, default=1)
 
 
 def upright_size(encoded: bytes, name: str) -> tuple[int, int]:

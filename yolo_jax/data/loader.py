@@ -66,8 +66,8 @@ class Loader:
 
         def decode(index: int) -> dict[str, Any]:
             step, position = divmod(index, len(decoded))
-            example = self.split[int(update_at(step).images[decoded[position]])]
-            pixels, placement = fit(example.image, (self.side, self.side))
+            image = self.split.shrunk_image(int(update_at(step).images[decoded[position]]), self.side)
+            pixels, placement = fit(image, (self.side, self.side))
             return {"step": step, "pixels": pixels, "size": placement.fitted}
 
         def collate(images: Sequence[dict[str, Any]]) -> Batch:

@@ -1,6 +1,5 @@
 """The Classifier: files or arrays in, each image's likeliest classes out."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,8 +32,9 @@ class Classifier(Predictor[Classified]):
     def fit(self, image: Pixels) -> tuple[Pixels, Placement]:
         return central_crop(image, self.input_shape)
 
-    def _run(self, variables: Any, images: Images) -> Float[Array, "batch classes"]:
-        return _classify(self.model, variables, images)
+    @property
+    def program(self) -> "Classification":
+        return Classification(self.model)
 
     def _result(self, item: Fitted, outputs: Float32[np.ndarray, "classes"]) -> Classified:
         labels = np.argsort(-outputs, kind="stable")[:TOP].astype(np.int32)
@@ -42,7 +42,10 @@ class Classifier(Predictor[Classified]):
         return Classified(item.name, *item.placement.original, outputs[labels], labels, names)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _classify(model: nn.Module, variables: Any, images: Images) -> Float[Array, "batch classes"]:
-    logits: Any = model.apply(variables, as_fractions(images), train=False)
-    return jax.nn.softmax(logits)
+@dataclass(frozen=True)
+class Classification:
+    model: nn.Module
+
+    def __call__(self, variables: Any, images: Images) -> Float[Array, "batch classes"]:
+        logits: Any = self.model.apply(variables, as_fractions(images), train=False)
+        return jax.nn.softmax(logits)

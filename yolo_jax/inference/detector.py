@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float32, Int32
@@ -72,8 +71,9 @@ class Detector(Predictor[Found]):
         shape = bucket_for(fitted_size(image, side), side) if self._bucketed else self.input_shape
         return letterbox(image, shape, grey=self._grey)
 
-    def _run(self, variables: Any, images: Images) -> Detections:
-        return _detect(self.model, self._suppression, self._stride, self._grey, variables, images)
+    @functools.cached_property
+    def program(self) -> "Detection":
+        return Detection(self.model, self._suppression, self._stride, self._grey)
 
     def _result(self, item: Fitted, outputs: Any) -> Found:
         boxes, scores, labels = (each[outputs.valid] for each in outputs[:3])
@@ -81,11 +81,17 @@ class Detector(Predictor[Found]):
         return Found(item.name, *placement.original, placement.to_original(boxes), scores, labels, names)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _detect(
-    model: nn.Module, settings: Suppression, stride: int, grey: int, variables: Any, images: Images
-) -> Detections:
-    padding = [(0, 0), *((0, -side % stride) for side in images.shape[1:3]), (0, 0)]
-    padded = jnp.pad(as_fractions(images), padding, constant_values=grey / 255)
-    levels: Any = model.apply(variables, padded, train=False)
-    return detect(levels, settings)
+@dataclass(frozen=True)
+class Detection:
+    model: nn.Module
+    suppression: Suppression
+    stride: int
+    grey: int
+
+    def __call__(self, variables: Any, images: Images) -> Detections:
+        return detect(self.levels(variables, images), self.suppression)
+
+    def levels(self, variables: Any, images: Images) -> Any:
+        padding = [(0, 0), *((0, -side % self.stride) for side in images.shape[1:3]), (0, 0)]
+        padded = jnp.pad(as_fractions(images), padding, constant_values=self.grey / 255)
+        return self.model.apply(variables, padded, train=False)

@@ -4,12 +4,12 @@ import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from yolo_jax.data.fitting import Pixels
-from yolo_jax.data.images import decode_image
+from yolo_jax.data.images import decode_image, shrinkage
 from yolo_jax.errors import UserError
 from yolo_jax.inference.addresses import Address, addresses, records_at
 from yolo_jax.storage import is_remote, read_content
@@ -29,6 +29,12 @@ class Encoded:
 class Unreadable:
     image: str | None
     error: str
+
+
+class Decoded(NamedTuple):
+    name: str | None
+    pixels: Pixels
+    shrinkage: int = 1  # the image's own sides are this many times longer
 
 
 Source = str | os.PathLike[str] | Address | Encoded | np.ndarray | Callable[[], np.ndarray]
@@ -56,22 +62,23 @@ def fetch_ahead(images: Iterator[Any]) -> Iterator[Any]:
             yield image
 
 
-def read_image(source: Any) -> tuple[str | None, Pixels] | Unreadable:
-    """Its name and pixels."""
+def read_image(source: Any, input_side: int | None = None) -> Decoded | Unreadable:
+    """With `input_side`, a large JPEG may come shrunk."""
     source = _fetch(source)
     if isinstance(source, Unreadable):
         return source
     name = source.name if isinstance(source, Encoded) else None
     try:
         if isinstance(source, Encoded):
-            return name, decode_image(source.content, source.name, source.labelled_size)
+            factor = shrinkage(source.content, input_side) if input_side else 1
+            return Decoded(name, decode_image(source.content, source.name, source.labelled_size, factor), factor)
         image = np.asarray(source() if callable(source) else source)
     except UserError as error:
         return Unreadable(name, str(error))
     if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] != 3 or not image.size:
         shown = f"{image.dtype} of {image.shape}"
         return Unreadable(None, f"An image must be RGB uint8 of shape (height, width, 3), not {shown}.")
-    return None, image
+    return Decoded(None, image)
 
 
 def _fetch(source: Any) -> Any:

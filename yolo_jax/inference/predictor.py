@@ -2,8 +2,9 @@
 
 import abc
 import dataclasses
+import functools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped
 
+from yolo_jax.compiling import run_compiled
 from yolo_jax.config import Inference
 from yolo_jax.data.fitting import Pixels, Placement
 from yolo_jax.errors import UserError
@@ -65,7 +67,7 @@ class Predictor(abc.ABC, Generic[Result]):
 
     def apply(self, images: Images) -> Any:
         """Pure and padded, for use inside `jit` or `vmap`. Images are RGB, uint8 or in [0, 1], and are not resized."""
-        outputs = self._run(self.variables, jnp.reshape(images, (-1, *images.shape[-3:])))
+        outputs = _nestable(self.program, self.variables, jnp.reshape(images, (-1, *images.shape[-3:])))
         return jax.tree.map(lambda x: x.reshape(images.shape[:-3] + x.shape[1:]), outputs)
 
     def predict(self, sources: Source | Iterable[Source]) -> Iterator[Result]:
@@ -84,18 +86,23 @@ class Predictor(abc.ABC, Generic[Result]):
         return in_order(map_ahead(self._run_batch, enumerate(batches), in_flight))
 
     @abc.abstractmethod
-    def fit(self, image: Pixels) -> tuple[Pixels, Placement]: ...
+    def fit(self, image: Pixels) -> tuple[Pixels, Placement]:
+        """An image of any size, as `apply` should see it."""
 
+    @property
     @abc.abstractmethod
-    def _run(self, variables: Any, images: Any) -> Any:
-        """One compiled call."""
+    def program(self) -> Callable[[Any, Images], Any]:
+        """From the variables and a batch. It equals that of any other predictor that computes the same."""
 
     @abc.abstractmethod
     def _result(self, item: Fitted, outputs: Any) -> Result: ...
 
     def _read(self, source: Any) -> Fitted | Unreadable:
-        image = read_image(source)
-        return image if isinstance(image, Unreadable) else Fitted(image[0], *self.fit(image[1]))
+        if isinstance(image := read_image(source, self.image_size), Unreadable):
+            return image
+        pixels, placement = self.fit(image.pixels)
+        width, height = (image.shrinkage * side for side in placement.original)
+        return Fitted(image.name, pixels, placement._replace(original=(width, height)))
 
     def _run_batch(self, numbered: tuple[int, list[tuple[int, Any]]]) -> list[tuple[int, Result | Unreadable]]:
         turn, batch = numbered
@@ -103,11 +110,17 @@ class Predictor(abc.ABC, Generic[Result]):
             return batch
         images = np.zeros((self.batch_size, *batch[0][1].pixels.shape), np.uint8)
         np.stack([item.pixels for _, item in batch], out=images[: len(batch)])
-        outputs = jax.device_get(self._run(self._copies[turn % len(self._copies)], images))
+        variables = self._copies[turn % len(self._copies)]
+        outputs = jax.device_get(run_compiled(self.program, variables, images, wide_vectors=self._builder is None))
         return [
             (number, self._result(item, jax.tree.map(operator.itemgetter(row), outputs)))
             for row, (number, item) in enumerate(batch)
         ]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _nestable(program: Callable[[Any, Images], Any], variables: Any, images: Images) -> Any:
+    return program(variables, images)
 
 
 def as_fractions(images: Images) -> Float[Array, "*batch height width 3"]:

@@ -32,8 +32,22 @@ def _mish_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
     return value, slope * tangents[0]
 
 
+@jax.custom_jvp
+def silu(x: Array) -> Array:
+    """x·σ(x) (Elfwing et al., 2018)."""
+    return x * jax.nn.sigmoid(x)
+
+
+@silu.defjvp
+def _silu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # σ again, in a form that XLA won't merge with the first: that would keep it in memory until the backward pass.
+    x = primals[0].astype(jnp.promote_types(primals[0].dtype, jnp.float32))
+    gate = (1 + jnp.tanh(x / 2)) / 2
+    return silu(*primals), (gate * (1 + x * (1 - gate))).astype(tangents[0].dtype) * tangents[0]
+
+
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "silu": jax.nn.silu,
+    "silu": silu,
     "leaky": partial(jax.nn.leaky_relu, negative_slope=0.1),
     "mish": mish,
     "hardswish": jax.nn.hard_swish,
@@ -41,7 +55,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     # The rest are for Darknet's cfgs.
     "linear": lambda x: x,
     "logistic": jax.nn.sigmoid,
-    "swish": jax.nn.silu,
+    "swish": silu,
     "hard_mish": lambda x: x * jnp.clip(x / 2 + 1, 0, 1),
     "relu6": jax.nn.relu6,
     "relie": partial(jax.nn.leaky_relu, negative_slope=0.01),

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from yolo_jax.layers.activations import silu
 from yolo_jax.layers.arrays import Features
 from yolo_jax.layers.convolution import Convolution
 from yolo_jax.layers.norm import BatchNorm
@@ -21,7 +22,7 @@ kernel_init = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 class Style:
     """What all the blocks of one model share."""
 
-    activation: Callable[[Array], Array] = nn.silu
+    activation: Callable[[Array], Array] = silu
     norm: Callable[..., nn.Module] = BatchNorm
     epsilon: float = 1e-3
     momentum: float = 0.97

@@ -42,7 +42,8 @@ class BatchNorm(nn.Module):
             unbiased = tracked.variance * (tracked.values / jnp.maximum(tracked.values - 1, 1))
             running_mean.value += (1 - self.momentum) * (tracked.mean - running_mean.value)
             running_variance.value += (1 - self.momentum) * (unbiased - running_variance.value)
-        return ((x - mean) * (scale * jax.lax.rsqrt(variance + self.epsilon)) + bias).astype(x.dtype)
+        gain = scale * jax.lax.rsqrt(variance + self.epsilon)
+        return (x * gain + (bias - mean * gain)).astype(x.dtype)  # so the backward pass needs no centred copy of x
 
     @nn.nowrap
     def _memory(self, x: Features, conv: Convolution | None) -> Any:

@@ -49,7 +49,8 @@ class Matches(NamedTuple):
         raw = jax.vmap(lambda slots, chosen: slots[chosen])(level.slots, self.slots)
         # Padding gets a harmless target: a weight of 0 would not stop a NaN in a box loss's gradient.
         target = jnp.where(self.weights[..., None] > 0, self.boxes, jnp.array([0.0, 0.0, 1.0, 1.0]))
-        return raw, level.decode(raw, self.slots), target
+        parts = jnp.split(raw, [4, 5], axis=-1)  # the gradient is then joined, and not a sum of padded slices
+        return jnp.concatenate(parts, axis=-1), level.decode(parts[0], self.slots), target
 
     def per_slot(self, values: Float[Array, "batch matches"], level: Level) -> Float[Array, "batch slots"]:
         """Each slot's greatest value among its matches, or 0."""

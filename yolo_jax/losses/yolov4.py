@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
-from optax.losses import sigmoid_binary_cross_entropy
 
 from yolo_jax.losses.assignment import Assigner, Matches, assign_by_anchor_iou
 from yolo_jax.losses.box import BoxLoss, ciou_loss, relative_gain
-from yolo_jax.losses.classes import ScoreLoss
+from yolo_jax.losses.classes import ScoreLoss, binary_cross_entropy
 from yolo_jax.losses.composed import Calls, ComposedLoss
 from yolo_jax.losses.darknet_update import ciou_with_darknet_update
 from yolo_jax.losses.runaway import runaway_sizes
@@ -28,7 +27,7 @@ class Yolov4Loss(ComposedLoss):
 
     box_loss: BoxLoss = ciou_loss
     assigner: Assigner = assign_by_anchor_iou
-    objectness_loss: ScoreLoss = sigmoid_binary_cross_entropy
+    objectness_loss: ScoreLoss = binary_cross_entropy
     darknet_update: bool = False  # CIoU with Darknet's derivative, in place of `box_loss`
     max_delta: float = 5.0  # limits each part of that derivative
     average_classes: bool = True  # divide a slot's box loss by the number of classes that share it

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from optax.losses import sigmoid_binary_cross_entropy
 
 from yolo_jax.losses.assignment import Assigner, Matches, assign_by_side_ratio
 from yolo_jax.losses.box import BoxLoss, ciou_loss, default_gain
-from yolo_jax.losses.classes import ScoreLoss
+from yolo_jax.losses.classes import ScoreLoss, binary_cross_entropy
 from yolo_jax.losses.composed import Calls, ComposedLoss
 from yolo_jax.losses.terms import Term
 from yolo_jax.models import Level
@@ -25,7 +24,7 @@ class Yolov5Loss(ComposedLoss):
 
     box_loss: BoxLoss = ciou_loss
     assigner: Assigner = assign_by_side_ratio
-    objectness_loss: ScoreLoss = sigmoid_binary_cross_entropy
+    objectness_loss: ScoreLoss = binary_cross_entropy
     class_gain: float = 0.5
     level_weights: tuple[float, ...] = (4.0, 1.0, 0.4)  # of objectness
 

@@ -16,5 +16,6 @@ def _flops(step: JaxprEqn) -> float:
         axes = step.params["dimension_numbers"]
         summed = [left[i] for i in axes[0][0]] if len(axes) == 2 else [right[i] for i in axes.rhs_spec[1:]]
         return 2 * math.prod(result) * math.prod(summed)
-    # Of a choice between platforms, only one branch runs.
+    if step.params.get("branches_platforms"):  # the last is the plain form; a CPU's may multiply by zeros
+        return count_flops(step.params["branches"][-1].jaxpr)
     return step.params.get("length", 1) * max(map(count_flops, jaxprs_in_params(step.params)), default=0)

@@ -11,6 +11,7 @@ from jaxtyping import Float
 from yolo_jax.config import Anchors
 from yolo_jax.layers.arrays import Features, Images
 from yolo_jax.layers.block import kernel_init
+from yolo_jax.layers.convolution import pointwise
 from yolo_jax.models.decoding import BoxDecoder, Level
 
 
@@ -46,7 +47,7 @@ class Head(nn.Module):
             kernel = self.param(f"kernel{index}", kernel_init, (1, 1, x.shape[-1], math.prod(shape)))
             prior = bias_prior(len(anchors), self.num_classes, stride)
             bias = self.param(f"bias{index}", lambda _, prior: jnp.array(prior), prior)
-            raw = jnp.dot(x, kernel[0, 0].astype(x.dtype), preferred_element_type=jnp.float32) + bias
+            raw = pointwise(x, kernel.astype(x.dtype), jnp.float32) + bias
             decoder = self.box_decoder[index] if isinstance(self.box_decoder, tuple) else self.box_decoder
             levels.append(Level(raw.reshape(*x.shape[:-1], *shape), stride, anchors, decoder, self.softmax))
         return tuple(levels)

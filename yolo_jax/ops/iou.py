@@ -3,12 +3,13 @@
 Values and gradients are finite for boxes with no area.
 """
 
+import math
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
-
-from yolo_jax.ops.boxes import area
 
 EPSILON = 1e-7
 
@@ -18,8 +19,7 @@ PerPair = Float[Array, "*pairs"]
 
 def iou(a: Boxes, b: Boxes) -> PerPair:
     """Intersection over union."""
-    intersection, union = _intersection_and_union(a, b)
-    return intersection / union
+    return _Pair.of(a, b).iou
 
 
 def size_iou(a: Float[Array, "*#pairs 2"], b: Float[Array, "*#pairs 2"]) -> PerPair:
@@ -31,10 +31,9 @@ def size_iou(a: Float[Array, "*#pairs 2"], b: Float[Array, "*#pairs 2"]) -> PerP
 
 def giou(a: Boxes, b: Boxes) -> PerPair:
     """IoU less the empty share of the enclosing box (Rezatofighi et al., 2019)."""
-    intersection, union = _intersection_and_union(a, b)
-    width, height = _enclosing_sides(a, b)
-    enclosing = width * height + EPSILON
-    return intersection / union - (enclosing - union) / enclosing
+    pair = _Pair.of(a, b)
+    enclosing = pair.enclosing[0] * pair.enclosing[1] + EPSILON
+    return pair.iou - (enclosing - pair.union) / enclosing
 
 
 def diou(a: Boxes, b: Boxes, *, exponent: float = 1.0) -> PerPair:
@@ -42,34 +41,35 @@ def diou(a: Boxes, b: Boxes, *, exponent: float = 1.0) -> PerPair:
 
     The paper's exponent is 1; Darknet's NMS uses 0.6.
     """
-    width, height = _enclosing_sides(a, b)
-    dx, dy = ((a[..., axis] + a[..., axis + 2] - b[..., axis] - b[..., axis + 2]) / 2 for axis in (0, 1))
-    penalty = (dx**2 + dy**2) / (width**2 + height**2 + EPSILON)
-    return iou(a, b) - (penalty if exponent == 1 else penalty**exponent)
+    pair = _Pair.of(a, b)
+    return pair.iou - (pair.distance if exponent == 1 else pair.distance**exponent)
 
 
 def ciou(a: Boxes, b: Boxes) -> PerPair:
     """DIoU − α·v, where v compares the aspect ratios (Zheng et al., 2020). α is a constant for gradients."""
-    v = 4 / jnp.pi**2 * (_aspect_angle(a) - _aspect_angle(b)) ** 2
-    alpha = jax.lax.stop_gradient(v / (jnp.maximum(1 - iou(a, b), 0) + v + EPSILON))
-    return diou(a, b) - alpha * v
+    pair = _Pair.of(a, b)
+    angles = [jnp.arctan(width / (height + EPSILON)) for width, height in pair.sizes]
+    v = 4 / jnp.pi**2 * (angles[0] - angles[1]) ** 2
+    alpha = jax.lax.stop_gradient(v / (jnp.maximum(1 - pair.iou, 0) + v + EPSILON))
+    return pair.iou - pair.distance - alpha * v
 
 
-def _intersection_and_union(a: Boxes, b: Boxes) -> tuple[PerPair, PerPair]:
-    width, height = (
-        jnp.maximum(jnp.minimum(a[..., axis + 2], b[..., axis + 2]) - jnp.maximum(a[..., axis], b[..., axis]), 0)
-        for axis in (0, 1)
-    )
-    intersection = width * height
-    return intersection, area(a) + area(b) - intersection + EPSILON
+class _Pair(NamedTuple):
+    """The coordinates are taken apart once, as each slice would cost the gradient a padded copy."""
 
+    iou: PerPair
+    union: PerPair
+    enclosing: tuple[PerPair, PerPair]  # its width and height
+    distance: PerPair  # ρ²/c²
+    sizes: list[tuple[Array, Array]]  # each box's width and height
 
-def _enclosing_sides(a: Boxes, b: Boxes) -> tuple[PerPair, PerPair]:
-    width, height = (
-        jnp.maximum(a[..., axis + 2], b[..., axis + 2]) - jnp.minimum(a[..., axis], b[..., axis]) for axis in (0, 1)
-    )
-    return width, height
-
-
-def _aspect_angle(boxes: Boxes) -> PerPair:
-    return jnp.arctan((boxes[..., 2] - boxes[..., 0]) / (boxes[..., 3] - boxes[..., 1] + EPSILON))
+    @classmethod
+    def of(cls, a: Boxes, b: Boxes) -> "_Pair":
+        (ax1, ay1, ax2, ay2), (bx1, by1, bx2, by2) = (jnp.unstack(jnp.asarray(boxes), axis=-1) for boxes in (a, b))
+        axes, sizes = [(ax1, ax2, bx1, bx2), (ay1, ay2, by1, by2)], [(ax2 - ax1, ay2 - ay1), (bx2 - bx1, by2 - by1)]
+        across, down = (jnp.maximum(jnp.minimum(a2, b2) - jnp.maximum(a1, b1), 0) for a1, a2, b1, b2 in axes)
+        width, height = (jnp.maximum(a2, b2) - jnp.minimum(a1, b1) for a1, a2, b1, b2 in axes)
+        dx, dy = ((a1 + a2 - b1 - b2) / 2 for a1, a2, b1, b2 in axes)
+        union = math.prod(sizes[0]) + math.prod(sizes[1]) - across * down + EPSILON
+        distance = (dx**2 + dy**2) / (width**2 + height**2 + EPSILON)
+        return cls(across * down / union, union, (width, height), distance, sizes)

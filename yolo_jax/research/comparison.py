@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
 from etils import epath
 
 from yolo_jax.config import Config, Loss
@@ -59,8 +58,6 @@ def compare(variants: Mapping[str, Config], seeds: Sequence[int], out: epath.Pat
             logger.info("Run %d of %d: %s, seed %d", number, len(seeds) * len(variants), name, seed)
             run = first_runs.pop(name, None) or Run(dataclasses.replace(config, seed=seed))
             trials[name].append(_see_through(run, out / "runs" / f"{label}-seed{seed}-{run.fingerprint(name)}", steps))
-        if steps:
-            jax.clear_caches()  # on a CPU, some 18 compiled steps use up the memory maps that Linux allows
 
     rows = [row._replace(side_effects=side_effects[row.name]) for row in summarise(trials)]
     replace_file(out / "table.md", to_markdown(rows).encode())

@@ -1,0 +1,76 @@
+"""Other forms of the same convolution, for the cases that XLA's CPU backend runs slowly.
+
+docs/performance.md has the measurement behind each.
+"""
+
+import functools
+import itertools
+import math
+
+import jax
+import jax.numpy as jnp
+
+from yolo_jax.layers.arrays import Features, Kernel
+
+conv = functools.partial(jax.lax.conv_general_dilated, dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+FEW_CHANNELS = 16  # with no more on either side, XLA doesn't use its fast library
+GOOD_OUTPUTS = 32
+
+
+def is_narrow(kernel: Kernel) -> bool:
+    inputs, outputs = kernel.shape[2:]
+    return max(inputs, outputs) <= FEW_CHANNELS or (inputs <= 4 and outputs <= GOOD_OUTPUTS)
+
+
+def narrow(x: Features, kernel: Kernel, stride: int, padding: int) -> Features:
+    """A row's channels count as its columns, and neighbouring output columns as the channels of one."""
+    (batch, height, width, inputs), (size, *_, outputs) = x.shape, kernel.shape
+    columns = (width + 2 * padding - size) // stride + 1
+    count = math.gcd(columns, 2 ** math.ceil(math.log2(GOOD_OUTPUTS / outputs)))
+    shifted = [jnp.pad(kernel, [(0, 0), (i * stride, (count - 1 - i) * stride), (0, 0), (0, 0)]) for i in range(count)]
+    rows, wide = x.reshape(batch, height, width * inputs, 1), jnp.concatenate(shifted, axis=3)
+    strides, ends = (stride, count * stride * inputs), [(padding,) * 2, (padding * inputs,) * 2]
+    y = conv(rows, wide.reshape(size, -1, 1, count * outputs), strides, ends)  # type: ignore[arg-type]
+    return y.reshape(batch, y.shape[1], columns, outputs)
+
+
+def grouped(x: Features, kernel: Kernel, stride: int, padding: int) -> Features:
+    """A sum over the taps."""
+    size, _, inputs, outputs = kernel.shape
+    x = jnp.pad(x, [(0, 0), (padding, padding), (padding, padding), (0, 0)])
+    rows, columns, groups = x.shape[1] - size + 1, x.shape[2] - size + 1, x.shape[3] // inputs
+
+    def tap(row: int, column: int) -> Features:
+        shifted, weights = x[:, row : row + rows : stride, column : column + columns : stride], kernel[row, column]
+        if inputs == 1:
+            return shifted.repeat(outputs // groups, axis=-1) * weights[0]
+        parts = shifted.reshape(*shifted.shape[:3], groups, inputs), weights.reshape(inputs, groups, -1)
+        return jnp.einsum("bhwgi,igo->bhwgo", *parts).reshape(*shifted.shape[:3], outputs)
+
+    return functools.reduce(jnp.add, itertools.starmap(tap, itertools.product(range(size), repeat=2)))
+
+
+def gradients(x: Features, kernel: Kernel, cotangent: Features, stride: int, padding: int) -> tuple[Features, Kernel]:
+    """As convs with their channels last. Autodiff would permute their axes."""
+    size, before = len(kernel), padding
+    # How far the last window reaches past the input's end, on each axis; negative if it stops short.
+    after = [(cotangent.shape[axis] - 1) * stride + size - before - x.shape[axis] for axis in (1, 2)]
+    mirrored, strides = kernel[::-1, ::-1].swapaxes(2, 3), (stride, stride)
+    if stride == 1 and is_narrow(mirrored):
+        of_x = narrow(cotangent, mirrored, 1, size - 1 - before)
+    elif (size, stride, before, *after) == (3, 2, 1, 0, 0) and x.shape[3] <= FEW_CHANNELS:
+        of_x = _by_column_pairs(cotangent, mirrored)
+    else:
+        of_x = conv(cotangent, mirrored, (1, 1), [(size - 1 - before, size - 1 - end) for end in after], strides)
+    of_kernel = conv(
+        x.swapaxes(0, 3), cotangent.transpose(1, 2, 0, 3), (1, 1), [(before, end) for end in after], None, strides
+    )
+    return of_x, of_kernel.transpose(1, 2, 0, 3)
+
+
+def _by_column_pairs(cotangent: Features, mirrored: Kernel) -> Features:
+    """The input's gradient for a 3×3 conv of stride 2, with each even column and the next as the channels of one."""
+    even, odd = jnp.pad(mirrored[:, 1:2], [(0, 0), (0, 1), (0, 0), (0, 0)]), mirrored[:, ::2]
+    pairs = conv(cotangent, jnp.concatenate([even, odd], axis=3), (1, 1), [(1, 2), (0, 1)], (2, 1))
+    return pairs.reshape(*pairs.shape[:2], 2 * pairs.shape[2], mirrored.shape[3])
