@@ -11,7 +11,7 @@ import matplotlib
 from contest import Program
 from harness import ROOT, Command
 
-YOLOV5 = ["yolov5==7.0.14", "huggingface-hub<0.25", "setuptools<80", "numpy<2.4", "onnx", "onnxruntime", "onnxscript"]
+YOLOV5 = ["yolov5==7.0.14", "huggingface-hub<0.25", "setuptools<80", "numpy<2.4", "onnx", "onnxruntime"]
 OPENCV = ["opencv-python-headless==4.14.*"]  # OpenCV 5 reads no Darknet files
 
 

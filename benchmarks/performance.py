@@ -125,9 +125,13 @@ class Benchmark:
             "peer": watch(peer_training(shipped, data, self.weights, epochs, peer, size, batch), peer / "results.csv"),
             "ours": watch([*YOLO_JAX, "train", *flags, "--epochs", epochs, "--out", ours], ours / "metrics.jsonl"),
             "tuned": watch(
-                peer_training(channels_last, data, self.weights, 5, tuned, size, batch), tuned / "results.csv"
+                peer_training(channels_last, data, self.weights, min(epochs, 5), tuned, size, batch),
+                tuned / "results.csv",
             ),
         }
+        config = {"data": str(data), "weights": str(self.weights), "image_size": size, "batch_size": batch}
+        script = f"import yolo_jax; yolo_jax.train({config | {'epochs': min(epochs, 5), 'out': 'library'}})"
+        from_python = watch([YOLO_JAX[0], "-c", script], Path("library/metrics.jsonl"))
         # One scorer judges both. The peer's clock stops at the epoch of the model that it keeps.
         run([*YOLO_JAX, "eval", "--weights", peer / "weights/best.pt", *flags[:2], *flags[4:6], "--json", "peer.json"])
         goal, log = json.loads(Path("peer.json").read_text())["ap"], read_log(ours)
@@ -149,6 +153,7 @@ class Benchmark:
         yield Row(
             "… an epoch, with validation and checkpoint", target, gaps, f"steps at {share:.0%} of the product's rate"
         )
+        yield Row("… the same, from Python", target, gaps | {"ours": np.diff(from_python.moments).tolist()})
         yield Row("… peak memory, MiB", 1, _column([runs], "mebibytes"))
 
     def feeding(self) -> Iterator[Row]:

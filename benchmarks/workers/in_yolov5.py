@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import itertools
-import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 import yaml
 import yolov5
 from serving import Work, photos, serve
-from yolov5 import export, train, val
+from yolov5 import train, val
 from yolov5.models.yolo import DetectionModel
 from yolov5.utils.augmentations import letterbox
 from yolov5.utils.dataloaders import create_dataloader
@@ -36,9 +35,7 @@ def new_model(size: str, classes: int, out: str) -> Work:
 
 
 def predict(weights: str, folder: str, tuned: bool = False, onnx: bool = False) -> Work:
-    if onnx:  # with free sides, so that images are padded no more than in PyTorch
-        weights = export.run(weights=shutil.copy(weights, "exported.pt"), include=["onnx"], dynamic=True, opset=18)[0]
-    model, paths = yolov5.load(weights), photos(folder)
+    model, paths = yolov5.load(_exported(weights) if onnx else weights), photos(folder)
     model.amp = DEVICE == "cuda"
     if tuned:
         _use_channels_last()
@@ -84,11 +81,24 @@ def suppress(weights: str, folder: str, images: int, score: float, iou: float, *
     return lambda: (5 * images, sum(len(non_max_suppression(x, score, iou, **flags)[0]) for x in 5 * outputs) // 5)
 
 
+def _exported(weights: str) -> str:
+    """With free sides, so that images are padded no more than in PyTorch. Its own export fails to free them."""
+    model = yolov5.load(weights, autoshape=False).model.cpu()
+    model.model[-1].dynamic = model.model[-1].export = True
+    model.model[-1].inplace = False
+    path, axes = str(Path("exported.onnx").absolute()), {"images": {0: "batch", 2: "height", 3: "width"}}
+    torch.onnx.export(model, torch.zeros(1, 3, 640, 640), path, input_names=["images"], dynamic_axes=axes, dynamo=False)
+    return path
+
+
 def _use_channels_last() -> None:
-    def convert(module: torch.nn.Module, _: Any) -> None:
-        if isinstance(module, torch.nn.Conv2d) and not hasattr(module, "converted"):
-            with torch.inference_mode(module.weight.is_inference()):
-                module.weight.data, module.converted = module.weight.data.to(memory_format=torch.channels_last), True
+    """For the models that it makes itself, too."""
+
+    def convert(module: torch.nn.Module, inputs: Any) -> Any:
+        if isinstance(module, torch.nn.Conv2d):
+            if not module.training and module.bias is not None:  # it can't fold a norm into such a kernel
+                module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
+            return inputs[0].contiguous(memory_format=torch.channels_last)
 
     torch.nn.modules.module.register_module_forward_pre_hook(convert)
 
