@@ -7,6 +7,7 @@ import numpy as np
 
 from yolo_jax.config import Model
 from yolo_jax.data.example import Annotation, Split
+from yolo_jax.inference import Found
 from yolo_jax.layers import ConvBlock, Style
 from yolo_jax.models import Head, ModelSpec, Yolo, build_model, initialise
 from yolo_jax.models.yolov5 import STRIDES, decode_boxes
@@ -72,6 +73,11 @@ def make_split(images, boxes, labels, classes, crowd=None, difficult=None):
         )
     encoded = [cv2.imencode(".png", image[..., ::-1])[1].tobytes() for image in images]
     return Split("a made-up split", tuple(classes), annotations, encoded.__getitem__)
+
+
+def make_found(boxes, scores, labels, width=100, height=100):
+    arrays = {"boxes": np.reshape(boxes, (-1, 4)), "scores": np.array(scores), "labels": np.array(labels, int)}
+    return Found(image=None, width=width, height=height, names=list(map(str, labels)), **arrays)
 
 
 def conv(filters, size=3, stride=1, activation="leaky", **more):

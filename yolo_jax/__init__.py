@@ -10,17 +10,19 @@ from yolo_jax.config import Config
 from yolo_jax.errors import UserError
 
 if TYPE_CHECKING:
+    from yolo_jax.export import export_model
     from yolo_jax.inference import Classifier, Detector, load
     from yolo_jax.recipes import load_config
     from yolo_jax.research import compare
     from yolo_jax.training.launch import train
 
-__all__ = ["Classifier", "Config", "Detector", "UserError", "compare", "load", "load_config", "train"]
+__all__ = ["Classifier", "Config", "Detector", "UserError", "compare", "export_model", "load", "load_config", "train"]
 
 _HOMES = {
     "Classifier": "inference",
     "Detector": "inference",
     "compare": "research",
+    "export_model": "export",
     "load": "inference",
     "load_config": "recipes",
     "train": "training.launch",

@@ -30,6 +30,7 @@ Backbone = Literal[
     "resnet50", "cspresnet50", "resnext50", "cspresnext50", "densenet121", "cspdensenet121",
 ]  # fmt: skip
 Pyramid = Literal["none", "spp", "sppf"]
+Outputs = Literal["detections", "boxes", "raw"]
 Nms = Literal["plain", "diou", "soft", "soft-linear"]
 
 LOSS_PARTS = ("kind", "box", "assigner", "objectness", "classes")  # the settings of `Loss` that may name a plug-in
@@ -218,7 +219,9 @@ class Config(Settings):
     task: Annotated[Task, "classification trains the model's backbone, on a class for each image"] = "detection"
     data: Annotated[Place | None, "a TFDS name or folder, a data.yaml, a COCO JSON file or a dataset's folder"] = None
     data_dir: Annotated[Place | None, "where TFDS keeps datasets (default: TFDS_DATA_DIR)"] = None
-    weights: Annotated[Place | None, "a run's folder, a saved model, a YOLOv5 .pt or Darknet's .weights"] = None
+    weights: Annotated[
+        Place | None, "a published name, such as yolov5s; a run's folder; a saved model, .pt or .weights"
+    ] = None
     cfg: Annotated[
         Place | None, "a Darknet cfg, or a recipe that describes the .weights (default: the cfg of their name)"
     ] = None
@@ -236,6 +239,8 @@ class Config(Settings):
     seed: Annotated[int, Interval(ge=0, lt=2**31), "of the weights, the order of the data and the augmentation"] = 0
     precision: Annotated[Precision, "of activations; auto is bfloat16 on GPUs and TPUs"] = "auto"
     validate_every: Annotated[Count, "epochs between validations"] = 1
+    patience: Annotated[Count | None, "stop when this many epochs have brought no better model (default: never)"] = None
+    freeze: Annotated[Literal["none", "backbone"], "keep this part of --weights as it is, with its statistics"] = "none"
     save_every: Annotated[Count | Auto, "updates between checkpoints; auto is an epoch"] = "auto"
     save_seconds: Annotated[Positive, "also save whenever this long has passed"] = 300.0
     rematerialise: Annotated[bool, "compute each conv block again in the backward pass, to save memory"] = False
@@ -261,6 +266,7 @@ class Suppression(Settings):
     soft_sigma: Annotated[Positive, "Soft-NMS multiplies a score by exp(−IoU² / this)"] = 0.5
     agnostic: Annotated[bool, "let boxes of different classes suppress each other"] = False
     multi_label: Annotated[bool, "keep every class above the threshold, not just a box's best"] = False
+    classes: Annotated[tuple[int, ...] | None, "keep only these"] = None
 
 
 @dataclass(frozen=True)
@@ -269,6 +275,7 @@ class Inference(Suppression):
 
     nms: Annotated[Nms | None, "plain, diou, soft or soft-linear (default: the model's own)"] = None  # type: ignore[assignment]
     diou_exponent: Annotated[Positive | None, "of DIoU's distance penalty (default: the model's own, or 1)"] = None  # type: ignore[assignment]
+    classes: Annotated[tuple[str | int, ...] | None, "keep only these, by name or by number (default: all)"] = None  # type: ignore[assignment]
     image_size: Annotated[ImageSize | None, "the input's long side (default: the model's own)"] = None
     square: Annotated[bool, "pad every image to a square, not to the nearest of five shapes"] = False
     batch_size: Annotated[Count | None, "images per call (default: 1 on a CPU, otherwise 32)"] = None

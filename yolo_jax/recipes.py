@@ -71,7 +71,7 @@ def validate(kind: type[T], settings: Any, origin: str) -> T:
         raise UserError(f"{origin}: loss.settings holds `keyword: value` lines, not {error['input']!r}.")
     if key.endswith("anchors"):
         raise UserError(f"{origin}: {key} must be auto, or levels of [width, height] pairs: [[[10, 13], …], …].")
-    or_a_file = ", or FILE.py:NAME" * (key.removeprefix("loss.") in LOSS_PARTS)
+    or_a_file = ", or FILE.py:NAME" * (key in (f"loss.{role}" for role in LOSS_PARTS))
     raise UserError(f"{origin}: {key} is {error['input']!r}. {error['msg']}{or_a_file}.")
 
 

@@ -4,22 +4,19 @@ import numpy as np
 import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
-from samples import make_split
+from samples import make_found, make_split
 
 from yolo_jax.data.classes import match_classes
 from yolo_jax.data.sources import open_dataset
 from yolo_jax.errors import UserError
 from yolo_jax.evaluation.coco import SUMMARY, coco_metrics
-from yolo_jax.inference import Found
 
 BLANK = np.zeros((100, 100, 3), np.uint8)
 A, B, C = [0, 0, 20, 20], [50, 50, 90, 90], [0, 60, 30, 90]
 
 
 def found(boxes, labels):
-    return Found(
-        None, 100, 100, np.reshape(boxes, (-1, 4)), np.linspace(0.9, 0.5, len(labels)), np.array(labels, int), []
-    )
+    return make_found(boxes, np.linspace(0.9, 0.5, len(labels)), labels)
 
 
 def test_the_references_detections_score_as_in_pycocotools(shared):
@@ -34,7 +31,7 @@ def test_the_references_detections_score_as_in_pycocotools(shared):
         boxes, scores = np.array([row["bbox"] for row in rows]), np.array([row["score"] for row in rows])
         boxes[:, 2:] += boxes[:, :2]
         labels = np.searchsorted(sorted(truth.cats), [row["category_id"] for row in rows])
-        results.append(Found(None, image["width"], image["height"], boxes, scores, labels, []))
+        results.append(make_found(boxes, scores, labels, image["width"], image["height"]))
     metrics = coco_metrics(split, results)
     assert [metrics[name] for name in SUMMARY] == pytest.approx(oracle.stats[:9], abs=1e-5)
     assert metrics["classes"][0]["ap"] == pytest.approx(oracle.eval["precision"][:, :, 0, 0, -1].mean(), abs=1e-5)

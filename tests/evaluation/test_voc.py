@@ -3,10 +3,9 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from samples import make_split
+from samples import make_found, make_split
 
 from yolo_jax.evaluation.voc import voc_metrics
-from yolo_jax.inference import Found
 
 BLANK = np.zeros((70, 110, 3), np.uint8)
 A, B, C = [0, 0, 20, 20], [50, 30, 90, 60], [0, 40, 30, 65]
@@ -14,7 +13,7 @@ A, B, C = [0, 0, 20, 20], [50, 30, 90, 60], [0, 40, 30, 65]
 
 def found(boxes, labels, scores=None):
     scores = np.linspace(0.9, 0.5, len(labels)) if scores is None else np.array(scores)
-    return Found(None, 110, 70, np.reshape(boxes, (-1, 4)), scores, np.array(labels, int), [])
+    return make_found(boxes, scores, labels, 110, 70)
 
 
 def ap(truths, detected, eleven_points=False, **flags):

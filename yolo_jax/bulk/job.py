@@ -1,5 +1,6 @@
 """The first host lists the images that are left, all hosts predict their shares, and the first joins the lines."""
 
+import collections
 import contextlib
 import itertools
 import json
@@ -14,21 +15,23 @@ from etils import epath
 from tqdm import tqdm
 
 from yolo_jax import hosts
+from yolo_jax.bulk.labels import write_labels
 from yolo_jax.bulk.ledger import Ledger, key_of, needing_temporary_space, whole_path
 from yolo_jax.bulk.parts import PROGRESS, Entry, PartWriter, part_names, read_parts
+from yolo_jax.bulk.pictures import Answer, drawing
+from yolo_jax.data.video import Frame
 from yolo_jax.errors import UserError
 from yolo_jax.inference import Unreadable
 from yolo_jax.inference.addresses import Address, addresses
+from yolo_jax.inference.inputs import Source, images_at
 from yolo_jax.inference.predictor import Predictor
-from yolo_jax.report.detections import as_record, draw_detections
+from yolo_jax.report.detections import as_record
 from yolo_jax.stopping import StopRequest
 from yolo_jax.storage import Claim, absolute, digest, names_in, read_content, to_path
-from yolo_jax.threads import map_ahead
 
 logger = logging.getLogger(__name__)
 
-RESULT, PICTURES, JOB = "detections.jsonl", "pictures", f"{PROGRESS}/job.json"
-DRAWING_THREADS = 8
+RESULT, PICTURES, LABELS, JOB = "detections.jsonl", "pictures", "labels", f"{PROGRESS}/job.json"
 
 
 def predict_to_folder(
@@ -39,6 +42,8 @@ def predict_to_folder(
     split: str | None = None,
     data_dir: str | None = None,
     draw: bool = False,
+    font: str | None = None,
+    txt: bool = False,
 ) -> tuple[int, int]:
     """Gives the counts of all the sources' images, and of the unreadable ones."""
     folder = to_path(out)
@@ -59,17 +64,23 @@ def predict_to_folder(
             if is_first:
                 claim.write(JOB, json.dumps(job).encode())
                 _write_lines(claim, _left(claim), (f"[{position}, {address}]" for position, address in ledger.left()))
-            left = hosts.gather(ledger.count_images() - ledger.count_lines() if is_first else 0, "the images")[0]
+            left = hosts.gather(ledger.count_images() - ledger.count_done() if is_first else 0, "the images")[0]
             parts, share = PartWriter(claim, _mark(job)), slice(hosts.index(), None, hosts.count())
         with StopRequest() as request, parts, (folder / _left(claim)).open("rb") as file:
             own = map(json.loads, itertools.islice(file, share.start, None, share.step))
-            entries = request.watch(_predict(model, own, folder / PICTURES if draw else None))
+            entries = request.watch(_predict(model, own, folder / PICTURES if draw else None, font))
             total, hidden = len(range(left)[share]), None if is_first else True
-            for entry in tqdm(entries, total=total, unit=" images", disable=hidden, leave=False):
-                parts.add(entry)
+            with tqdm(total=total, unit=" images", disable=hidden, leave=False) as progress:
+                for entry in entries:
+                    parts.add(entry)
+                    progress.total += not entry.is_last  # a video's length is known only at its end
+                    progress.update()
         with hosts.together(), needing_temporary_space(sqlite3.Error):
             hosts.gather(None, "the last image")
-            return hosts.gather(_finish(ledger, claim, _mark(job)) if is_first else (0, 0), "the result")[0]
+            counts = _finish(ledger, claim, _mark(job)) if is_first else (0, 0)
+            if txt and is_first:
+                write_labels(folder / LABELS, ledger.lines, model.classes)
+            return hosts.gather(counts, "the result")[0]
 
 
 def _mark(job: dict[str, Any]) -> str:
@@ -99,35 +110,44 @@ def _enter_earlier(ledger: Ledger, folder: epath.Path, job: dict[str, Any], *, d
     may_drop = set(_earlier_sources(folder, job)) <= set(job["sources"])
     for entry in read_parts(folder, part_names(folder, _mark(job))):
         current = not entry.failed and entry.drawn >= draw
-        is_known = ledger.enter(entry.key, entry.stamp, entry.line, failed=False, current=current)
+        is_known = ledger.enter(entry, current=current)
         if not (is_known or entry.failed or may_drop):
             raise UserError(
                 f"{folder} holds results for other images, such as {json.loads(entry.line)['image']}. "
                 "Name those too, or choose a new --out."
             )
-    if done := ledger.count_lines():
+    ledger.drop_unfinished()
+    if done := ledger.count_done():
         logger.info("%d of %d images are already done.", done, ledger.count_images())
 
 
-def _predict(model: Predictor[Any], numbered: Iterator[Any], pictures: epath.Path | None) -> Iterator[Entry]:
-    def finish(pair: tuple[Any, tuple[int, Address]]) -> Entry:
-        result, (position, address) = pair
-        if isinstance(result, Unreadable):
-            logger.warning("%s", result.error)
-        elif pictures is not None:
-            draw_detections(pictures / f"{position:06d}-{epath.Path(result.image).stem}.jpg", address, result)
-        line = json.dumps(as_record(result))
-        return Entry(key_of(address), address.stamp, pictures is not None, isinstance(result, Unreadable), line)
+def _predict(
+    model: Predictor[Any], numbered: Iterator[Any], pictures: epath.Path | None, font: str | None
+) -> Iterator[Entry]:
+    waiting: collections.deque[Answer] = collections.deque()
 
-    asked, answered = itertools.tee((position, Address(*address)) for position, address in numbered)
-    pairs = zip(model.try_predict(each for _, each in asked), answered, strict=True)
-    return map(finish, pairs) if pictures is None else map_ahead(finish, pairs, DRAWING_THREADS)
+    def images() -> Iterator[Source]:
+        for position, fields in numbered:
+            for number, image in enumerate(images_at(address := Address(*fields))):
+                frame = image if isinstance(image, Frame) else None
+                pixels = frame.pixels if frame and pictures else None
+                waiting.append(Answer(position, address, number, not frame or frame.is_last, pixels))
+                yield image
+
+    answers: Iterator[Answer] = (waiting.popleft()._replace(result=result) for result in model.try_predict(images()))
+    for _, address, frame, is_last, _, result in drawing(answers, pictures, font) if pictures else answers:
+        if failed := isinstance(result, Unreadable):
+            logger.warning("%s", result.error)
+        yield Entry(
+            key_of(address), address.stamp, bool(pictures), failed, json.dumps(as_record(result)), frame, is_last
+        )
 
 
 def _finish(ledger: Ledger, claim: Claim, mark: str) -> tuple[int, int]:
     for entry in read_parts(claim.folder, part_names(claim.folder, f"{mark}.{claim.token}")):
-        ledger.enter(entry.key, entry.stamp, entry.line, failed=entry.failed)
-    if missing := ledger.count_images() - ledger.count_lines():
+        ledger.enter(entry)
+    ledger.drop_unfinished()
+    if missing := ledger.count_images() - ledger.count_done():
         raise UserError(f"The lines of {missing} images are gone from {claim.folder / PROGRESS}. Run this again.")
     _write_lines(claim, RESULT, ledger.lines())
     lists = [name for name in names_in(claim.folder / PROGRESS) if name.endswith(".left")]

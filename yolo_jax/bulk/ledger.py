@@ -7,6 +7,7 @@ import os
 import sqlite3
 from collections.abc import Iterable, Iterator
 
+from yolo_jax.bulk.parts import Entry
 from yolo_jax.errors import UserError
 from yolo_jax.inference.addresses import Address
 from yolo_jax.storage import is_remote
@@ -19,26 +20,31 @@ class Ledger:
         self._database.executescript(
             "PRAGMA journal_mode = OFF;"
             "CREATE TABLE images (position INTEGER PRIMARY KEY, key TEXT UNIQUE, stamp TEXT, address TEXT);"
-            "CREATE TABLE lines (position INTEGER PRIMARY KEY, failed INTEGER, line TEXT);"
+            "CREATE TABLE lines (position, frame, is_last, failed, line, PRIMARY KEY (position, frame));"
         )
         rows = ((key_of(each), each.stamp, json.dumps(dataclasses.astuple(each))) for each in images)
         self._database.executemany("INSERT OR IGNORE INTO images (key, stamp, address) VALUES (?, ?, ?)", rows)
 
-    def enter(self, key: str, stamp: str | None, line: str, *, failed: bool, current: bool = True) -> bool:
+    def enter(self, entry: Entry, *, current: bool = True) -> bool:
         """Whether the job has that image at all. The line is taken if it is of the image as it is now."""
-        found = self._database.execute("SELECT position, stamp FROM images WHERE key = ?", (key,)).fetchone()
-        if found and current and found[1] == stamp:
-            self._database.execute("INSERT OR REPLACE INTO lines VALUES (?, ?, ?)", (found[0], failed, line))
+        found = self._database.execute("SELECT position, stamp FROM images WHERE key = ?", (entry.key,)).fetchone()
+        if found and current and found[1] == entry.stamp:
+            row = found[0], entry.frame, entry.is_last, entry.failed, entry.line
+            self._database.execute("INSERT OR REPLACE INTO lines VALUES (?, ?, ?, ?, ?)", row)
         return found is not None
 
+    def drop_unfinished(self) -> None:
+        """The lines of each video that lacks its last, or any before that."""
+        unfinished = "SELECT position FROM lines GROUP BY 1 HAVING NOT MAX(is_last) OR COUNT(*) <= MAX(frame)"
+        self._database.execute(f"DELETE FROM lines WHERE position IN ({unfinished})")
+
     def left(self) -> Iterator[tuple[int, str]]:
-        """The position, from 1, and the address, as JSON, of each image that has no line."""
-        return self._database.execute(
-            "SELECT position, address FROM images LEFT JOIN lines USING (position) WHERE line IS NULL ORDER BY 1"
-        )
+        """The position, from 1, and the address, as JSON, of each image or video that has no line."""
+        query = "SELECT position, address FROM images WHERE position NOT IN (SELECT position FROM lines) ORDER BY 1"
+        return self._database.execute(query)
 
     def lines(self) -> Iterator[str]:
-        return (line for (line,) in self._database.execute("SELECT line FROM lines ORDER BY position"))
+        return (line for (line,) in self._database.execute("SELECT line FROM lines ORDER BY position, frame"))
 
     def count_images(self) -> int:
         return self._count("images")
@@ -46,8 +52,8 @@ class Ledger:
     def count_existing(self) -> int:
         return self._count("images WHERE stamp IS NOT NULL")
 
-    def count_lines(self) -> int:
-        return self._count("lines")
+    def count_done(self) -> int:
+        return self._count("lines WHERE is_last")
 
     def count_failures(self) -> int:
         return self._count("lines WHERE failed")

@@ -23,6 +23,8 @@ class Entry(NamedTuple):
     drawn: bool
     failed: bool
     line: str
+    frame: int = 0
+    is_last: bool = True  # of its image or video
 
 
 class PartWriter:

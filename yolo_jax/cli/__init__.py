@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from yolo_jax.cli import anchors, compare, convert, evaluate, inspect, predict, simulate, train
+from yolo_jax.cli import anchors, compare, convert, evaluate, export, inspect, predict, simulate, summary, train
 from yolo_jax.cli.cluster import is_lost_host
 from yolo_jax.cli.flags import refuse_unknown
 from yolo_jax.cli.process import ignore_late_callbacks, log_to_terminal, restart_with_huge_pages
@@ -18,7 +18,9 @@ COMMANDS = {
     "train": train,
     "eval": evaluate,
     "predict": predict,
+    "export": export,
     "inspect": inspect,
+    "summary": summary,
     "anchors": anchors,
     "convert": convert,
     "compare": compare,

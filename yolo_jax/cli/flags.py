@@ -14,9 +14,11 @@ from yolo_jax.errors import UserError, suggest
 _HELP = {setting.name: setting.help for setting in leaf_settings(Config)}
 
 
-def add_settings(parser: argparse.ArgumentParser, defaults: Any) -> None:
+def add_settings(parser: argparse.ArgumentParser, defaults: Any, without: Sequence[str] = ()) -> None:
     groups = functools.cache(lambda title: parser.add_argument_group(title or "settings"))
     for name, annotation, description in leaf_settings(type(defaults)):
+        if name in without:
+            continue
         default = functools.reduce(getattr, name.split("."), defaults)
         group = groups(name.split(".")[0] if "." in name else "")
         if name == "loss.settings":
@@ -27,8 +29,10 @@ def add_settings(parser: argparse.ArgumentParser, defaults: Any) -> None:
             options = {"action": argparse.BooleanOptionalAction}
         elif typing.get_origin(annotation) is Literal:
             options = {"metavar": "|".join(typing.get_args(annotation))}
-        elif name.removeprefix("loss.") in LOSS_PARTS:
+        elif name in (f"loss.{role}" for role in LOSS_PARTS):
             options = {"metavar": "|".join([*typing.get_args(typing.get_args(annotation)[0]), "FILE.py:NAME"])}
+        elif name == "classes":
+            options = {"metavar": "CLASS", "nargs": "+", "action": "extend"}
         elif name == "model.anchors" or typing.get_origin(annotation) is tuple:
             options = {"metavar": "JSON", "type": _json_or_text}
         shown = list(default) if isinstance(default, tuple) else default

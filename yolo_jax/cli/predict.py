@@ -1,4 +1,4 @@
-"""Find objects in images."""
+"""Find objects in images and videos."""
 
 import argparse
 import logging
@@ -16,13 +16,20 @@ logger = logging.getLogger(__name__)
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "sources", nargs="+", metavar="SOURCE", help="an image, a folder, a glob, a .txt list, or a TFDS name or folder"
+        "sources",
+        nargs="+",
+        metavar="SOURCE",
+        help="an image, a video, a folder, a glob, a .txt list, or a TFDS name or folder",
     )
     add_weights(parser)
     parser.add_argument(
         "--out", metavar="DIR", help="write detections.jsonl here, in a job that resumes, and print no summary"
     )
-    parser.add_argument("--draw", action="store_true", help="also write each image with its boxes, to DIR/pictures")
+    parser.add_argument(
+        "--draw", action="store_true", help="also write each image or video with its boxes, to DIR/pictures"
+    )
+    parser.add_argument("--font", metavar="FILE", help="for --draw (default: YOLO_JAX_FONT, or DejaVu Sans)")
+    parser.add_argument("--txt", action="store_true", help="also write YOLO txt labels, to DIR/labels")
     parser.add_argument("--split", help="of a TFDS dataset (default: the validation split, or the only one)")
     add_data_dir(parser)
     add_settings(parser, Inference())
@@ -30,8 +37,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.draw and not arguments.out:
-        raise UserError("--draw needs a place for the pictures. Add --out DIR.")
+    for flag in ("draw", "txt"):
+        if getattr(arguments, flag) and not arguments.out:
+            raise UserError(f"--{flag} needs a place for its files. Add --out DIR.")
+    if arguments.draw:
+        from yolo_jax.data.drawing import choose_font
+
+        choose_font(arguments.font)
+    elif arguments.font:
+        raise UserError("--font is for pictures. Add --draw.")
     cache_compilations()
     join_hosts(arguments)
 
@@ -45,9 +59,12 @@ def run(arguments: argparse.Namespace) -> None:
             raise UserError("Several hosts need one place for their results. Add --out DIR.")
         settings = given_settings(arguments, Inference)
         model = load(arguments.weights, cfg=arguments.cfg, names=arguments.names, **settings)
+        if arguments.txt and model.spec.task != "detection":
+            raise UserError(f"{arguments.weights} is a classifier, and has no boxes for --txt. Leave that out.")
     sources, dataset = arguments.sources, {"split": arguments.split, "data_dir": arguments.data_dir}
     if arguments.out:
-        images, unreadable = predict_to_folder(model, sources, arguments.out, **dataset, draw=arguments.draw)
+        extras = {name: getattr(arguments, name) for name in ("draw", "font", "txt")}
+        images, unreadable = predict_to_folder(model, sources, arguments.out, **dataset, **extras)
     else:
         found = (each for source in sources for each in addresses(source, **dataset, stamped=False))
         images, unreadable = _print_results(model.try_predict(found))
@@ -66,5 +83,5 @@ def _print_results(results: Iterable[Any]) -> tuple[int, int]:
             logger.warning("%s", result.error)
             unreadable += 1
         else:
-            print(f"{result.image}: {summarise(result)}")
+            print(summarise(result))
     return images, unreadable

@@ -6,10 +6,25 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Int
 
-from yolo_jax.errors import UserError
+from yolo_jax.errors import UserError, suggest
 
 logger = logging.getLogger(__name__)
 
+COCO_NAMES = (
+    "person", "bicycle", "car", "motorcycle", "airplane", "bus", "train", "truck", "boat", "traffic light",
+    "fire hydrant", "stop sign", "parking meter", "bench", "bird", "cat", "dog", "horse", "sheep", "cow", "elephant",
+    "bear", "zebra", "giraffe", "backpack", "umbrella", "handbag", "tie", "suitcase", "frisbee", "skis", "snowboard",
+    "sports ball", "kite", "baseball bat", "baseball glove", "skateboard", "surfboard", "tennis racket", "bottle",
+    "wine glass", "cup", "fork", "knife", "spoon", "bowl", "banana", "apple", "sandwich", "orange", "broccoli",
+    "carrot", "hot dog", "pizza", "donut", "cake", "chair", "couch", "potted plant", "bed", "dining table", "toilet",
+    "tv", "laptop", "mouse", "remote", "keyboard", "cell phone", "microwave", "oven", "toaster", "sink",
+    "refrigerator", "book", "clock", "vase", "scissors", "teddy bear", "hair drier", "toothbrush",
+)  # fmt: skip
+COCO_IDS = tuple(number for number in range(1, 91) if number not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83))
+VOC_NAMES = (
+    "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow", "diningtable", "dog",
+    "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train", "tvmonitor",
+)  # fmt: skip
 DARKNET_SPELLINGS = {
     "motorbike": "motorcycle",
     "aeroplane": "airplane",
@@ -56,6 +71,19 @@ def match_classes(model: Sequence[str], data: Sequence[str], origin: str) -> Int
     if len(model) > len(data):
         logger.info("%s labels %d of the model's %d classes; the rest are not scored.", origin, len(data), len(model))
     return positions
+
+
+def choose_classes(wanted: Sequence[str | int], classes: Sequence[str]) -> tuple[int, ...]:
+    """Each is a name, or else a position."""
+    chosen: set[int] = set()
+    for each in wanted:
+        position = find_classes([each], classes)[0] if isinstance(each, str) else -1
+        found = [index for index, name in enumerate(classes) if position >= 0 and name == classes[position]]
+        if not found and not (str(each).isdecimal() and int(each) < len(classes)):
+            hint = suggest(str(each), list(classes), f"It has: {', '.join(classes)}.")
+            raise UserError(f"The model has no class '{each}'. {hint}")
+        chosen.update(found or [int(each)])
+    return tuple(sorted(chosen))
 
 
 def _by_position(first: Sequence[str], second: Sequence[str]) -> bool:

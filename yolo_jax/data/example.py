@@ -53,6 +53,7 @@ class Split:
     labels_at: str = ""  # for messages: where the labels were looked for
     prepared: bool = False  # a TFDS dataset, not loose files
     remote: bool = False  # in a bucket
+    class_ids: Sequence[int | str] = ()  # the dataset's own, where it has them
 
     @property
     def readers(self) -> int:

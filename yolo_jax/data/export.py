@@ -13,6 +13,7 @@ from xml.etree import ElementTree
 import numpy as np
 import yaml
 from etils import epath
+from jaxtyping import Float, Int
 
 from yolo_jax.data.convert import new_folder
 from yolo_jax.data.example import Annotation, Split
@@ -56,14 +57,18 @@ def write_dataset(splits: Mapping[str, Split], out: epath.PathLike, kind: str) -
             logger.warning("%d %s boxes %s, as this format has no such mark.", count, flag, outcome)
 
 
+def yolo_lines(boxes: Float[np.ndarray, "n 4"], labels: Int[np.ndarray, "n"]) -> str:
+    """From corners, as fractions."""
+    rows = zip(labels, np.hstack([(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]]), strict=True)
+    return "".join(f"{label} {x:.8f} {y:.8f} {w:.8f} {h:.8f}\n" for label, (x, y, w, h) in rows)
+
+
 def _write_yolo(splits: Mapping[str, Split], folder: pathlib.Path) -> None:
     for name, split in splits.items():
         (labels := folder / "labels" / name).mkdir(parents=True)
         for file, annotation, _, boxes in _copy_images(split, folder / "images" / name, Counter()):
-            rows = np.hstack([(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]])[~annotation.crowd]
-            pairs = zip(annotation.labels[~annotation.crowd], rows, strict=True)
-            text = "".join(f"{label} {x:.8f} {y:.8f} {w:.8f} {h:.8f}\n" for label, (x, y, w, h) in pairs)
-            (labels / f"{file.stem}.txt").write_text(text)
+            objects = ~annotation.crowd
+            (labels / f"{file.stem}.txt").write_text(yolo_lines(boxes[objects], annotation.labels[objects]))
     description = {name: f"images/{name}" for name in splits} | {"names": dict(enumerate(_classes(splits)))}
     (folder / "data.yaml").write_text(yaml.safe_dump(description, sort_keys=False, allow_unicode=True), "utf-8")
 

@@ -22,11 +22,11 @@ def coco_metrics(split: Split, found: Sequence[Found]) -> dict[str, Any]:
     """Fractions, or None where there is no truth to score. Labels are the split's; those of −1 are left out."""
     truths, detections = [], []
     for image, (annotation, result) in enumerate(zip(split.annotations, found, strict=True)):
-        boxes = _corner_and_size(annotation.boxes * np.array([result.width, result.height] * 2, float))
+        boxes = corner_and_size(annotation.boxes * np.array([result.width, result.height] * 2, float))
         areas = np.where(np.isnan(annotation.areas), boxes[:, 2] * boxes[:, 3], annotation.areas)
         areas[annotation.difficult] = OUTSIDE_EVERY_AREA_RANGE
         truths += _records(image, bbox=boxes, category_id=annotation.labels, area=areas, iscrowd=annotation.crowd * 1)
-        boxes = _corner_and_size(result.boxes.astype(float))
+        boxes = corner_and_size(result.boxes.astype(float))
         records = _records(
             image, bbox=boxes, category_id=result.labels, area=boxes[:, 2] * boxes[:, 3], score=result.scores
         )
@@ -36,13 +36,13 @@ def coco_metrics(split: Split, found: Sequence[Found]) -> dict[str, Any]:
     scorer.evaluate()
     scorer.accumulate()
     scorer.summarize()
-    precision = scorer.eval["precision"][..., 0, -1]  # (IoU thresholds, recalls, classes), all areas, 100 detections
+    precision = scorer.eval["precision"][..., -1]  # (IoU thresholds, recalls, classes, areas), at 100 detections
     counts = np.bincount(
         np.concatenate([a.labels[~(a.crowd | a.difficult)] for a in split.annotations]), minlength=len(split.classes)
     )
     classes = [
-        {"name": name, "boxes": int(count), "ap": _score(each.mean()), "ap50": _score(each[0].mean())}
-        for name, count, each in zip(split.classes, counts, np.moveaxis(precision, -1, 0), strict=True)
+        {"name": name, "boxes": int(count), **_class_scores(each)}
+        for name, count, each in zip(split.classes, counts, np.moveaxis(precision, 2, 0), strict=True)
     ]
     summary = {name: _score(value) for name, value in zip(SUMMARY, scorer.stats, strict=False)}
     return {**summary, "images": len(split), "classes": classes}
@@ -55,8 +55,15 @@ def warn_of_dense_images(split: Split) -> None:
         logger.warning(message, split.origin, dense, MOST_SCORED)
 
 
-def _corner_and_size(boxes: Float[np.ndarray, "n 4"]) -> Float[np.ndarray, "n 4"]:
+def corner_and_size(boxes: Float[np.ndarray, "n 4"]) -> Float[np.ndarray, "n 4"]:
     return np.concatenate([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], axis=1)
+
+
+def _class_scores(precision: Float[np.ndarray, "thresholds recalls areas"]) -> dict[str, float | None]:
+    whole, *by_size = np.moveaxis(precision, -1, 0)
+    return {
+        name: _score(each.mean()) for name, each in zip(SUMMARY, [whole, whole[0], whole[5], *by_size], strict=False)
+    }
 
 
 def _records(image: int, **columns: np.ndarray) -> list[dict[str, Any]]:

@@ -1,7 +1,7 @@
 """Run a model over a split, and score it."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from yolo_jax import hosts
@@ -12,7 +12,7 @@ from yolo_jax.errors import UserError
 from yolo_jax.evaluation.accuracy import accuracy_metrics
 from yolo_jax.evaluation.coco import coco_metrics
 from yolo_jax.evaluation.voc import voc_metrics
-from yolo_jax.inference import Classifier, Detector
+from yolo_jax.inference import Classified, Classifier, Detector
 from yolo_jax.inference.inputs import Encoded
 from yolo_jax.threads import map_ahead
 
@@ -32,6 +32,11 @@ def evaluate(
     its share of the images.
     """
     check_scorable(split)
+    return score(split, predict_split(model, split, watch), metric)
+
+
+def predict_split(model: Detector | Classifier, split: Split, watch: Watch = iter) -> list[Any]:
+    """A result for each image, with the split's labels: −1 for a class that it lacks."""
     to_data = match_classes(model.classes, split.classes, split.origin)
 
     def read(index: int) -> Encoded:
@@ -39,14 +44,21 @@ def evaluate(
 
     images = map_ahead(read, hosts.own_share(range(len(split))), split.readers)
     own = [dataclasses.replace(each, labels=to_data[each.labels]) for each in watch(model.predict(images))]
-    results = hosts.join_shares(own, f"{len(split)} images to score")
-    if isinstance(model, Classifier):
+    return hosts.join_shares(own, f"{len(split)} images to score")
+
+
+def score(split: Split, results: Sequence[Any], metric: Metric) -> dict[str, Any]:
+    if isinstance(results[0], Classified):
         return accuracy_metrics(split, results)
     if metric == "coco":
         return coco_metrics(split, results)
     return voc_metrics(split, results, eleven_points=metric == "voc07")
 
 
+def is_scorable(split: Split) -> bool:
+    return any((~(annotation.crowd | annotation.difficult)).any() for annotation in split.annotations)
+
+
 def check_scorable(split: Split) -> None:
-    if not any((~(annotation.crowd | annotation.difficult)).any() for annotation in split.annotations):
+    if not is_scorable(split):
         raise UserError(f"{split.origin} has no boxes to score against. Label it, or choose another split.")

@@ -1,8 +1,9 @@
 """Run a trained model over images."""
 
-from yolo_jax.inference.classifier import Classified, Classifier
-from yolo_jax.inference.detector import Detector, Found
+from yolo_jax.inference.classifier import Classifier
+from yolo_jax.inference.detector import Detector
 from yolo_jax.inference.inputs import Unreadable
 from yolo_jax.inference.loading import load
+from yolo_jax.inference.results import Classified, Found
 
 __all__ = ["Classified", "Classifier", "Detector", "Found", "Unreadable", "load"]

@@ -20,10 +20,12 @@ from yolo_jax.data.images import IMAGE_SUFFIXES
 from yolo_jax.data.sources.dataset import split_role
 from yolo_jax.data.sources.files import Files
 from yolo_jax.data.sources.tfds_lookup import data_folder, find_named, find_prepared
+from yolo_jax.data.video import VIDEO_SUFFIXES
 from yolo_jax.errors import UserError
 from yolo_jax.storage import absolute, is_remote, to_path
 from yolo_jax.storage.buckets import generation, objects_under
 
+SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
 LIST_SUFFIXES = (".txt", ".list", ".lst")
 BY_NAME = "named"  # the stamp of an object that was not looked up
 _WILDCARD = re.compile(r"[*?\[]")
@@ -43,7 +45,7 @@ def addresses(
 ) -> Iterator[Address]:
     """In order of name. A file that isn't there gets an Address too; anything else that is empty is an error."""
     path = os.path.expanduser(typed)
-    may_skip_request = not stamped and is_remote(path) and _is_image(path) and not _WILDCARD.search(path)
+    may_skip_request = not stamped and is_remote(path) and _is_media(path) and not _WILDCARD.search(path)
     stamp = BY_NAME if may_skip_request else _stamp(path)
     if stamp is not None:
         found = _listed(path) if path.lower().endswith(LIST_SUFFIXES) else iter([Address(path, stamp)])
@@ -56,7 +58,7 @@ def addresses(
     else:
         found = iter([Address(path, None)])
     if (first := next(found, None)) is None:
-        raise UserError(f"{typed} holds no images. They are {', '.join(sorted(IMAGE_SUFFIXES))} files.")
+        raise UserError(f"{typed} holds no images or videos. They are {', '.join(sorted(SUFFIXES))} files.")
     yield first
     yield from found
 
@@ -97,7 +99,7 @@ def _images_below(folder: str) -> Iterator[Address]:
     if is_remote(folder):
         yield from _objects(folder.rstrip("/") + "/", lambda _: True)
         return
-    for parent, name in Files(keep_listings=False).entries(epath.Path(folder), IMAGE_SUFFIXES):
+    for parent, name in Files(keep_listings=False).entries(epath.Path(folder), SUFFIXES):
         yield Address(path := os.path.join(parent, name).removeprefix("./"), _stamp(path))
 
 
@@ -115,14 +117,14 @@ def _matching(pattern: str) -> Iterator[Address]:
         if os.path.isdir(path):
             entered = os.path.join(path, "")
             yield from _images_below(path)
-        elif _is_image(path):
+        elif _is_media(path):
             yield Address(path, _stamp(path))
 
 
 def _objects(prefix: str, wanted: Callable[[str], bool]) -> Iterator[Address]:
     for path, stamp in objects_under(prefix):
         is_hidden = any(part.startswith(".") or part == "__MACOSX" for part in path[len(prefix) :].split("/"))
-        if _is_image(path) and not is_hidden and wanted(path):
+        if _is_media(path) and not is_hidden and wanted(path):
             yield Address(path, stamp)
 
 
@@ -130,8 +132,8 @@ def _with_folders(path: str) -> Iterator[str]:
     return (path[: end.start()] for end in re.finditer("/|$", path))
 
 
-def _is_image(path: str) -> bool:
-    return posixpath.splitext(path)[1].lower() in IMAGE_SUFFIXES
+def _is_media(path: str) -> bool:
+    return posixpath.splitext(path)[1].lower() in SUFFIXES
 
 
 def _listed(listing: str) -> Iterator[Address]:
@@ -153,7 +155,7 @@ def _listed(listing: str) -> Iterator[Address]:
 
 def _named_dataset(name: str, data_dir: str | None) -> epath.Path | None:
     with contextlib.suppress(UserError):
-        return None if _is_image(name) else find_named(name, data_folder(data_dir))
+        return None if _is_media(name) else find_named(name, data_folder(data_dir))
     return None
 
 

@@ -6,24 +6,13 @@ from typing import Any
 import flax.linen as nn
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Float, Float32
 
 from yolo_jax.data.fitting import Pixels, Placement, central_crop
 from yolo_jax.inference.predictor import Fitted, Images, Predictor, as_fractions
+from yolo_jax.inference.results import Classified
 
 TOP = 5
-
-
-@dataclass(frozen=True)
-class Classified:
-    """One image's five likeliest classes, best first."""
-
-    image: str | None  # the path, if it came from a file
-    width: int
-    height: int
-    scores: Float32[np.ndarray, "n"]
-    labels: Int32[np.ndarray, "n"]
-    names: list[str]
 
 
 class Classifier(Predictor[Classified]):
@@ -39,7 +28,7 @@ class Classifier(Predictor[Classified]):
     def _result(self, item: Fitted, outputs: Float32[np.ndarray, "classes"]) -> Classified:
         labels = np.argsort(-outputs, kind="stable")[:TOP].astype(np.int32)
         names = [self.classes[label] for label in labels.tolist()]
-        return Classified(item.name, *item.placement.original, outputs[labels], labels, names)
+        return Classified(**item.about, scores=outputs[labels], labels=labels, names=names)
 
 
 @dataclass(frozen=True)

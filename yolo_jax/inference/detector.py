@@ -9,33 +9,20 @@ from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Float32, Int32
 
 from yolo_jax.config import DARKNET_GREY, GREY, Inference, Suppression
+from yolo_jax.data.classes import choose_classes
 from yolo_jax.data.fitting import Pixels, Placement, fitted_size, letterbox, stretch
 from yolo_jax.errors import UserError
 from yolo_jax.inference.batching import bucket_for
 from yolo_jax.inference.inputs import Source, Unreadable
 from yolo_jax.inference.predictor import Fitted, Images, Predictor, as_fractions
+from yolo_jax.inference.results import Found
 from yolo_jax.models import ModelBuilder, detect
 from yolo_jax.ops import Detections
 from yolo_jax.weights import Weights
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Found:
-    """One image's detections, best first."""
-
-    image: str | None  # the path, if it came from a file
-    width: int
-    height: int
-    boxes: Float32[np.ndarray, "n 4"]  # (x1, y1, x2, y2) in the upright image's pixels
-    scores: Float32[np.ndarray, "n"]
-    labels: Int32[np.ndarray, "n"]
-    names: list[str]
 
 
 class Detector(Predictor[Found]):
@@ -50,6 +37,8 @@ class Detector(Predictor[Found]):
         for name, kind in {"diou_exponent": "diou", "soft_sigma": "soft"}.items():
             if chosen["nms"] != kind and getattr(self.settings, name) != getattr(Inference, name):
                 raise UserError(f"{name} would do nothing, as the NMS is {chosen['nms']}. Add --nms {kind}.")
+        if self.settings.classes is not None:
+            chosen["classes"] = choose_classes(self.settings.classes, self.classes)
         self._suppression = Suppression(**{field.name: chosen[field.name] for field in dataclasses.fields(Suppression)})
         # Darknet always runs a model at its whole input shape, and pads with another grey.
         is_yolov5 = self.spec.architecture.family == "yolov5"
@@ -77,8 +66,8 @@ class Detector(Predictor[Found]):
 
     def _result(self, item: Fitted, outputs: Any) -> Found:
         boxes, scores, labels = (each[outputs.valid] for each in outputs[:3])
-        names, placement = [self.classes[label] for label in labels.tolist()], item.placement
-        return Found(item.name, *placement.original, placement.to_original(boxes), scores, labels, names)
+        names = [self.classes[label] for label in labels.tolist()]
+        return Found(**item.about, boxes=item.placement.to_original(boxes), scores=scores, labels=labels, names=names)
 
 
 @dataclass(frozen=True)

@@ -24,13 +24,16 @@ def load(
 ) -> Any:
     """A Detector, or a Classifier if that is what the weights are. `settings` are the fields of `Inference`.
 
-    `weights` is a run's folder, a saved model, a YOLOv5 .pt, or Darknet's .weights, which `cfg` and `names` describe.
+    `weights` is a published name, such as "yolov5s", a run's folder, a saved model, a YOLOv5 .pt, or Darknet's
+    .weights, which `cfg` and `names` describe.
     """
     checked, loaded = validate(Inference, settings, "settings"), read_weights(weights, cfg, names)
     if loaded.spec.builder and model is None:
         raise UserError(
             f"{weights} was trained with your own model. Open it with load(…, model={loaded.spec.builder})."
         )
+    if checked.classes and loaded.spec.task != "detection":
+        raise UserError(f"{weights} is a classifier, and --classes filters detections. Leave it out.")
     needed = variable_shapes(build_model(loaded.spec, model))
     check_fit(shapes_of(loaded.variables), needed, str(weights), "Use an unmodified model.")
     return (Detector if loaded.spec.task == "detection" else Classifier)(loaded, checked, model)

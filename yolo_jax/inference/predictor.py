@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,7 @@ Images = Shaped[Array, "*batch height width 3"]
 
 
 class Fitted(NamedTuple):
-    name: str | None
+    about: dict[str, Any]  # the fields that every Result has of its image
     pixels: Pixels
     placement: Placement
 
@@ -59,9 +59,13 @@ class Predictor(abc.ABC, Generic[Result]):
         """A pickle holds no device and nothing compiled, so it opens on any machine."""
         return type(self), (Weights(self.spec, self.variables), self.settings, self._builder)
 
+    def with_settings(self, settings: Inference) -> Self:
+        return type(self)(Weights(self.spec, self.variables), settings, self._builder)
+
     def identity(self) -> dict[str, Any]:
         """All that its results depend on."""
         settings = dataclasses.asdict(self.settings) | {"image_size": self.image_size, "batch_size": None}
+        settings["classes"] = self.settings.classes and list(self.settings.classes)  # as JSON gives it back
         layers = dataclasses.replace(self.spec, cfg=self.spec.cfg and repr(read_graph(self.spec.cfg)))
         return {"the model": digest([repr(layers), *jax.tree.leaves(self.variables)])} | settings
 
@@ -102,7 +106,8 @@ class Predictor(abc.ABC, Generic[Result]):
             return image
         pixels, placement = self.fit(image.pixels)
         width, height = (image.shrinkage * side for side in placement.original)
-        return Fitted(image.name, pixels, placement._replace(original=(width, height)))
+        about = {"image": image.name, "width": width, "height": height, "frame": image.frame, "time": image.time}
+        return Fitted(about | {"source": image.source}, pixels, placement._replace(original=(width, height)))
 
     def _run_batch(self, numbered: tuple[int, list[tuple[int, Any]]]) -> list[tuple[int, Result | Unreadable]]:
         turn, batch = numbered

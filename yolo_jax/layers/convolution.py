@@ -75,7 +75,7 @@ def _dense(x: Features, kernel: Kernel, stride: int, padding: int) -> Features:
 def _gradients(
     stride: int, padding: int, inputs: tuple[Features, Kernel], cotangent: Features
 ) -> tuple[Features, Kernel]:
-    def by_autodiff(x: Features, kernel: Kernel, cotangent: Features, **how: int) -> tuple[Features, Kernel]:
+    def by_autodiff(x: Features, kernel: Kernel, cotangent: Features, **how: Any) -> tuple[Features, Kernel]:
         return jax.vjp(functools.partial(_native, **how), x, kernel)[1](cotangent)
 
     return _by_platform(cpu_convolution.gradients, by_autodiff, *inputs, cotangent, stride=stride, padding=padding)

@@ -1,6 +1,7 @@
 """Layers that move values between places: pooling, upsampling, the shortcut and the passthrough."""
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 
 from yolo_jax.layers.arrays import Features
@@ -28,7 +29,7 @@ def max_pool(x: Features, size: int, stride: int = 1, padding: int | None = None
 def shortcut(x: Features, other: Features) -> Features:
     """Darknet's sum: a larger `other` is subsampled, and only the channels that both have are added."""
     step = other.shape[2] // x.shape[2]
-    other = other[:, ::step, ::step, : x.shape[3]]
+    other = jax.lax.slice(other, (0, 0, 0, 0), other.shape, (1, step, step, 1))[..., : x.shape[3]]
     return x + jnp.pad(other, [(0, 0)] * 3 + [(0, x.shape[3] - other.shape[3])])
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import jax
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 from optax.losses import smooth_labels, softmax_cross_entropy

@@ -1,8 +1,36 @@
-"""The arithmetic in a traced model."""
+"""A model's parameters, and the arithmetic in its trace."""
 
+import collections
 import math
+from typing import NamedTuple
 
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+
+
+class Cost(NamedTuple):
+    parameters: int
+    flops: float  # for one image
+
+
+def costs(model: nn.Module, width: int, height: int) -> dict[str, Cost]:
+    """Of its parts, two levels deep, in the order in which they run."""
+
+    def run() -> tuple:
+        return model.init_with_output(jax.random.key(0), jnp.zeros((1, height, width, 3)), train=False)
+
+    program, (_, variables) = jax.make_jaxpr(run, return_shape=True)()
+    parameters: collections.Counter[str] = collections.Counter()
+    for path, leaf in traverse_util.flatten_dict(variables["params"]).items():
+        parameters["/".join(path[:-1][:2]).removesuffix("/norm")] += leaf.size
+    flops: dict[str, float] = collections.defaultdict(float)
+    for step in program.jaxpr.eqns:
+        if count := _flops(step):
+            flops["/".join(str(step.source_info.name_stack).split("/")[1:3])] += count
+    return {part: Cost(parameters[part], flops.get(part, 0.0)) for part in {**flops, **parameters}}
 
 
 def count_flops(program: Jaxpr) -> float:

@@ -74,6 +74,13 @@ class Level:
         return self.decode(self.slots, jnp.arange(self.slots.shape[-2]))
 
 
+def decode_all(levels: Sequence[Level]) -> tuple[Float[Array, "batch slots 4"], Float[Array, "batch slots classes"]]:
+    """Every slot's box, in input pixels, and its scores: objectness × probability."""
+    boxes = [level.boxes() * level.stride for level in levels]
+    scores = [jax.nn.sigmoid(level.slots[..., 4:5]) * level.probabilities(level.slots) for level in levels]
+    return jnp.concatenate(boxes, axis=-2), jnp.concatenate(scores, axis=-2)
+
+
 def detect(levels: Sequence[Level], settings: Suppression) -> Detections:
     """A batch's detections, in input pixels.
 
@@ -95,7 +102,7 @@ def detect(levels: Sequence[Level], settings: Suppression) -> Detections:
 
         return lazy_nms(objectness, lookup, settings)
 
-    if len(levels[0].raw) == 1:  # without vmap, loops and conditions skip work for real
+    if levels[0].raw.shape[0] == 1:  # without vmap, loops and conditions skip work for real
         single = detect_in_image(jax.tree.map(lambda x: x[0], levels))
         return jax.tree.map(lambda x: x[None], single)
     return jax.vmap(detect_in_image)(levels)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from yolo_jax.config import Suppression
@@ -77,7 +78,7 @@ def lazy_nms(bounds: Float[Array, "n"], lookup: Lookup, settings: Suppression) -
         top_bounds, top_indices = jax.lax.optimization_barrier(jax.lax.top_k(bounds, round_size + 1))
         indices = jnp.sort(top_indices[:-1])  # so that argmax gives a tie to the lower index
         boxes, scores = lookup(indices)
-        scores = _candidates(scores, settings)
+        scores = candidates(scores, settings)
         scores = jax.lax.cond(
             kept.total > 0, lambda: _remove_suppressed(scores, boxes, indices, kept, settings), lambda: scores
         )
@@ -89,11 +90,12 @@ def lazy_nms(bounds: Float[Array, "n"], lookup: Lookup, settings: Suppression) -
     return jax.lax.while_loop(unfinished, play_round, (bounds, _Kept(nothing, zeros(int), jnp.array(0))))[1].detections
 
 
-def _candidates(scores: Float[Array, "k classes"], settings: Suppression) -> Float[Array, "k classes"]:
-    scores = jnp.where(scores > settings.score, scores, GONE)
-    if settings.multi_label:
-        return scores
-    return jnp.where(jnp.arange(scores.shape[1]) == scores.argmax(axis=1, keepdims=True), scores, GONE)
+def candidates(scores: Float[Array, "... classes"], settings: Suppression) -> Float[Array, "... classes"]:
+    """All other scores become −∞. A box whose best class is not wanted doesn't fall back on its second."""
+    scores, labels = jnp.where(scores > settings.score, scores, GONE), np.arange(scores.shape[-1], dtype=np.int32)
+    if not settings.multi_label:
+        scores = jnp.where(labels == scores.argmax(axis=-1, keepdims=True), scores, GONE)
+    return scores if settings.classes is None else jnp.where(np.isin(labels, settings.classes), scores, GONE)
 
 
 def _overlaps(a: Float[Array, "... 4"], b: Float[Array, "... 4"], settings: Suppression) -> Bool[Array, "..."]:

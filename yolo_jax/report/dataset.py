@@ -9,6 +9,7 @@ from etils import epath
 from yolo_jax.data.checking import Survey
 from yolo_jax.data.inspection import REFUSED, SHARES
 from yolo_jax.ops.clustering import Fit
+from yolo_jax.report.terminal import printable
 
 MOST_PLACES = 5  # of one kind; the JSON has all
 COUNTS = ("images", "boxes", "backgrounds", "crowds", "difficult")
@@ -29,8 +30,7 @@ def as_text(report: dict[str, Any]) -> str:
         report["anchors"] and f"The model's anchors: {Fit(**report['anchors'])}",
         _problems(report["problems"]),
     ]
-    # A name could otherwise move the cursor, or change the terminal's colours.
-    return "".join(x if x.isprintable() or x == "\n" else ascii(x)[1:-1] for x in "\n\n".join(filter(None, parts)))
+    return printable("\n\n".join(filter(None, parts)))
 
 
 def save_contact_sheet(path: epath.Path, surveys: Iterable[Survey]) -> None:

@@ -2,9 +2,13 @@
 
 import logging
 import time
+from collections.abc import Mapping
 from typing import Any, Self
 
 from tqdm import tqdm
+
+from yolo_jax.models.cost import Cost
+from yolo_jax.report.terminal import printable
 
 logger = logging.getLogger(__name__)
 
@@ -62,6 +66,13 @@ def describe_epoch(line: dict[str, Any], epochs: int) -> str:
     return "  ".join([*parts, pace])
 
 
+def describe_costs(parts: Mapping[str, Cost]) -> str:
+    rows = [*parts.items(), ("all", Cost(*map(sum, zip(*parts.values(), strict=True))))]  # type: ignore[arg-type]
+    width = max(len(name) for name, _ in rows)
+    lines = [f"{name:<{width}}  {cost.parameters:>11,}  {cost.flops / 1e9:>8.2f}" for name, cost in rows]
+    return "\n".join([f"{'':<{width}}   parameters    GFLOPs", *lines])
+
+
 def describe_scores(metrics: dict[str, Any]) -> list[str]:
     return [f"{title} {metrics[name]:.3f}" for name, title in HEADLINES.items() if name in metrics]
 
@@ -74,4 +85,6 @@ def describe_metrics(metrics: dict[str, Any]) -> str:
     width = max(len("class"), *(len(row["name"]) for row in rows))
     table = [("class", counted, *(HEADLINES[name] for name in scores))]
     table += [(row["name"], row[counted], *(f"{row[name]:.4f}" for name in scores)) for row in rows]
-    return "\n".join(f"{name:<{width}}  {count:>7}  {first:>6}  {second:>6}" for name, count, first, second in table)
+    return "\n".join(
+        f"{printable(name):<{width}}  {count:>7}  {first:>6}  {second:>6}" for name, count, first, second in table
+    )

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 from etils import epath
 
 from yolo_jax.config import Config, Loss
@@ -38,6 +39,8 @@ def compare(variants: Mapping[str, Config], seeds: Sequence[int], out: epath.Pat
     if len(variants) < 2 or not seeds or len(set(seeds)) < len(seeds):
         raise UserError("A comparison needs a baseline, at least one variant, and seeds that differ.")
     for name, config in variants.items():
+        if config.patience:
+            raise UserError("A comparison scores the last epoch of runs that are equally long. Leave out --patience.")
         for setting in SHARED_SETTINGS:
             if getattr(config, setting) != getattr(first, setting):
                 raise UserError(f"The variant '{name}' changes {setting}, which all variants must share.")

@@ -22,6 +22,7 @@ class ImageObjective(abc.ABC):
     model: nn.Module
     augmentation: Augment
     diagnosing: bool = field(default=False, kw_only=True)
+    frozen: tuple[str, ...] = field(default=(), kw_only=True)
 
     def alter(
         self, key: Key[Array, ""], variables: dict[str, Any], inputs: Images, targets: Any, progress: Float[Array, ""]

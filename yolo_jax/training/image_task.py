@@ -11,12 +11,13 @@ from typing import Any
 import jax
 from etils import epath
 
+from yolo_jax.compiling import compiler_options
 from yolo_jax.config import Config
 from yolo_jax.data.example import Split
 from yolo_jax.data.loader import Batch, Loader
 from yolo_jax.evaluation.evaluate import Watch
 from yolo_jax.models import ModelBuilder, ModelSpec
-from yolo_jax.report.pictures import MOST_PICTURES, draw_result, save_sheet
+from yolo_jax.report.pictures import MOST_PICTURES, save_sheet
 from yolo_jax.training.step import prepare_mini_batch
 from yolo_jax.training.task import Objective
 
@@ -43,7 +44,7 @@ class ImageTask(abc.ABC):
         batch = jax.tree.map(operator.itemgetter(0), batch)
         samples, positions = jax.tree.map(lambda x: x[0, :MOST_PICTURES], (batch.samples, batch.positions))
         key = jax.random.fold_in(jax.random.key(self.config.seed), 0)
-        prepare = jax.jit(partial(prepare_mini_batch, self.objective))
+        prepare = jax.jit(partial(prepare_mini_batch, self.objective), compiler_options=compiler_options())
         return jax.device_get(prepare(key, batch._replace(samples=samples, positions=positions), 0.0))
 
     def draw_batch(self, path: epath.Path) -> None:
@@ -54,8 +55,7 @@ class ImageTask(abc.ABC):
     def draw_predictions(self, variables: dict[str, Any], path: epath.Path) -> None:
         step = max(len(self.validation) // MOST_PICTURES, 1)  # a split may be in order of class
         images = [self.validation[index].image for index in range(0, len(self.validation), step)[:MOST_PICTURES]]
-        results = self._predictor(variables).predict(images)
-        save_sheet(path, [draw_result(*pair, long_side=480) for pair in zip(images, results, strict=True)])
+        save_sheet(path, [result.draw(long_side=480) for result in self._predictor(variables).predict(images)])
 
     @abc.abstractmethod
     def _draw_sample(self, image: Any, targets: Any) -> Any: ...

@@ -12,11 +12,12 @@ from etils import epath
 
 from yolo_jax.models import ModelSpec
 from yolo_jax.report.plots import save_curves
+from yolo_jax.report.tensorboard import save_events
 from yolo_jax.storage import Claim
 from yolo_jax.threads import Writer
 from yolo_jax.training.checkpoints import CHECKPOINTS, Checkpoint, Checkpoints
 from yolo_jax.training.packing import Packed
-from yolo_jax.training.run_folder import CURVES, METRICS
+from yolo_jax.training.run_folder import CURVES, EVENTS, METRICS
 from yolo_jax.training.step import unpack_average
 from yolo_jax.weights import Weights
 from yolo_jax.weights.loading import BEST_MODEL
@@ -37,6 +38,11 @@ class Keeper(Writer):
         """The file is replaced whole: a bucket has no append, and a kill leaves no half line."""
         lines = list(lines)
         self._write(METRICS, lambda: "".join(json.dumps(each) + "\n" for each in lines).encode())
+
+    def log_events(self, lines: list[dict[str, Any]], epoch: int) -> None:
+        """A file for each epoch, as TensorBoard doesn't read one again that was replaced."""
+        name, own = EVENTS.format(epoch=epoch), [line for line in lines if line["epoch"] == epoch]
+        self._later(name, functools.partial(self.add, name, functools.partial(save_events, lines=own)))
 
     def save_best(self, average: tuple[Packed, Packed]) -> None:
         self._write(BEST_MODEL, lambda: encode_model(Weights(self._spec, unpack_average(average))))

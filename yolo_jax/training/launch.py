@@ -30,7 +30,7 @@ from yolo_jax.training.detection import DetectionTask
 from yolo_jax.training.devices import Step, parallel_step
 from yolo_jax.training.identity import identify_part
 from yolo_jax.training.keeper import Keeper
-from yolo_jax.training.loop import Loop
+from yolo_jax.training.loop import Callback, Loop
 from yolo_jax.training.losses import KEYWORDS
 from yolo_jax.training.origin import choose_config
 from yolo_jax.training.scaling import describe_scaling
@@ -54,12 +54,17 @@ def train(
     box_loss: BoxLoss | None = None,
     assigner: Assigner | None = None,
     model: ModelBuilder | None = None,
+    callback: Callback | None = None,
 ) -> Result:
-    """Start the run that a Config, its settings or a recipe describes, or resume it. Each keyword replaces one part."""
+    """Start the run that a Config, its settings or a recipe describes, or resume it.
+
+    `callback` gets each line of the log, on the first host. The other keywords each replace one part.
+    """
     if not isinstance(config, Config):
         config = choose_config(None, config) if isinstance(config, Mapping) else choose_config(config, {})
     run = Run(config, loss=loss, box_loss=box_loss, assigner=assigner, model=model)
-    return run.start(run.config.out or f"runs/{epath.Path(str(run.config.data)).stem or 'run'}-{run.fingerprint()}")
+    folder = run.config.out or f"runs/{epath.Path(str(run.config.data)).stem or 'run'}-{run.fingerprint()}"
+    return run.start(folder, callback=callback)
 
 
 class Run:
@@ -74,7 +79,10 @@ class Run:
                 raise UserError(
                     "`loss`, `box_loss` and `assigner` are for detection. Leave them out, or change the task."
                 )
-            hosts.agree(run_folder.deciding_settings(config) | {"rematerialise": config.rematerialise})
+            hosts.agree(
+                run_folder.deciding_settings(config)
+                | {"rematerialise": config.rematerialise, "patience": config.patience}
+            )
             self._setup = setup = set_up(config, **parts)
             self.config, self.inputs, sampler = setup.task.config, _identify(setup, parts), setup.task.loader.sampler
             hosts.agree(self.inputs | run_folder.deciding_settings(self.config))
@@ -91,7 +99,7 @@ class Run:
     def is_finished(self, path: epath.Path) -> bool:
         return (path / run_folder.PREDICTIONS).exists()
 
-    def start(self, path: epath.PathLike, step: Step | None = None) -> Result:
+    def start(self, path: epath.PathLike, step: Step | None = None, callback: Callback | None = None) -> Result:
         """Or resume. `step` is one that an equal run has compiled."""
         setup, folder = self._setup, to_path(path)
         task, (template, flops_per_pixel) = setup.task, _trace(setup)
@@ -102,14 +110,15 @@ class Run:
                 if not hosts.gather(resumes, "the run's folder")[0]:
                     check_before_training(task.loader.split, task.validation, task.spec)
                 claim = cleanup.enter_context(Claim(folder))
-                _announce(setup, folder)
+                _announce(setup, folder, template, flops_per_pixel)
                 keeper = cleanup.enter_context(Keeper(claim, task.spec, active=hosts.is_first()))
                 saved = hosts.from_first(self._open(claim, keeper, template) if keeper.active else None)
                 start = saved or _first_checkpoint(setup, keeper)
             step = step or self.make_step()
-            last = Loop(task, self.config, setup.optimiser.steps, setup.devices, step, keeper, flops_per_pixel).run(
-                start
+            loop = Loop(
+                task, self.config, setup.optimiser.steps, setup.devices, step, keeper, flops_per_pixel, callback
             )
+            last = loop.run(start)
             with hosts.together():
                 _draw_results(setup, keeper, last)
         best = last.history.best
@@ -131,7 +140,7 @@ class Run:
         return None
 
 
-def _announce(setup: Setup, folder: epath.Path) -> None:
+def _announce(setup: Setup, folder: epath.Path, template: TrainState, flops_per_pixel: float) -> None:
     task, devices, described = setup.task, setup.devices, setup.origin.described
     spec, loader = task.spec, task.loader
     logger.info(
@@ -141,6 +150,9 @@ def _announce(setup: Setup, folder: epath.Path) -> None:
         *(", ".join(map(str, loader.sizes)), len(loader.split), loader.sampler.label_counts.sum(), len(spec.classes)),
         *(len(task.validation), len(devices), devices[0].platform.upper(), hosts.count(), folder),
     )
+    parameters = sum(vector.size for vector in template.params.vectors.values())
+    gigaflops = flops_per_pixel / 3 * task.config.image_size**2 / 1e9
+    logger.info("It has %s parameters, and takes %.3g GFLOPs for an image.", f"{parameters:,}", gigaflops)
     logger.info(describe_scaling(task.config, setup.optimiser.steps))
     if switches := describe_switches(task.config):
         logger.info("%s", switches)

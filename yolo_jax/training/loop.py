@@ -1,10 +1,11 @@
 """The loop around the compiled step: measure, log, validate, save, and stop when asked."""
 
 import contextlib
+import copy
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,8 @@ MOST_SKIPPED = 10  # updates in a row that are not finite
 REDRAW_SECONDS = 120
 WARM_UPDATES, PROFILED_UPDATES = 2, 5
 
+Callback = Callable[[dict[str, Any]], object]  # gets each line of the log, on the first host
+
 
 @dataclass
 class Loop:
@@ -42,6 +45,7 @@ class Loop:
     step: Step
     keeper: Keeper
     flops_per_pixel: float  # of one sample's forward and backward pass
+    callback: Callback | None = None
 
     def __post_init__(self) -> None:
         self._steps_per_epoch = self.steps // self.config.epochs
@@ -64,6 +68,8 @@ class Loop:
                     self._train_until(min(first + WARM_UPDATES, self.steps - 1))
                     self._profile(min(updates.done + PROFILED_UPDATES, self.steps))
                 self._train_until(self.steps)
+                if updates.done < self.steps:
+                    logger.info("Stopping early: %d epochs have brought no better model.", self.config.patience)
             except Stopped:
                 self._save()
                 with hosts.together():  # a launcher may kill all hosts when the first exits
@@ -74,7 +80,7 @@ class Loop:
         return Checkpoint(updates.state(), self._best_average, self._history)
 
     def _train_until(self, stop: int) -> None:
-        while self._updates.done < stop:
+        while self._updates.done < stop and not self._is_stale():
             side, waited = self._updates.advance()
             self._history.tally.waiting += waited
             self._history.tally.flops += self.flops_per_pixel * side**2 * self._update_size
@@ -83,6 +89,13 @@ class Loop:
             if signal := self._vote.greatest(self._request.signal):
                 raise Stopped(signal)
             self._log_and_save()
+
+    def _is_stale(self) -> bool:
+        """Only right after a validation. A tie is no gain."""
+        lines, patience = self._history.lines, self.config.patience
+        if not (patience and lines and lines[-1]["step"] == self._updates.done and "fitness" in lines[-1]):
+            return False
+        return lines[-1]["epoch"] - max(lines, key=lambda line: line.get("fitness", -math.inf))["epoch"] >= patience
 
     def _profile(self, stop: int) -> None:
         def trace(folder: epath.Path) -> None:
@@ -107,7 +120,7 @@ class Loop:
         within_epoch, every = done % self._steps_per_epoch, self.config.save_every
         if within_epoch % LOG_EVERY == 0 and done > (lines[-1]["step"] if lines else 0):
             self._log(math.ceil(done / self._steps_per_epoch), ends_epoch=not within_epoch)
-        is_due = done == self.steps or not (within_epoch if every == "auto" else done % every)
+        is_due = done == self.steps or self._is_stale() or not (within_epoch if every == "auto" else done % every)
         if is_due or time.perf_counter() > self._saved_at + self.config.save_seconds:
             self._save()
 
@@ -131,7 +144,10 @@ class Loop:
         if is_best:
             self.keeper.save_best(self._best_average)
         if ends_epoch:
+            self.keeper.log_events(history.lines, epoch)
             logger.info(describe_epoch(history.lines[-1], self.config.epochs))
+        if self.callback and self.keeper.active:
+            self.callback(copy.deepcopy(history.lines[-1]))
         if self._timed_at > self._drawn_at + REDRAW_SECONDS:
             self.keeper.draw_curves(history.lines)
             self._drawn_at = self._timed_at

@@ -5,8 +5,9 @@ the time that the step takes to compile.
 """
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -46,6 +47,17 @@ class Packed:
             parts = vector.__array_namespace__().split(vector, ends[:-1])
             arrays |= {path: part.reshape(shape) for (path, shape), part in zip(members, parts, strict=True)}
         return traverse_util.unflatten_dict(arrays)
+
+    def keeping(self, old: Self, parts: Collection[str]) -> Self:
+        """With the values that `old` has for the variables of these parts of the model."""
+        vectors = {}
+        for name, members in self.layout:
+            pieces, end = [], 0
+            for is_kept, run in itertools.groupby(members, lambda member: member[0][1] in parts):
+                start, end = end, end + sum(math.prod(shape) for _, shape in run)
+                pieces.append((old if is_kept else self).vectors[name][start:end])
+            vectors[name] = _join(pieces)
+        return dataclasses.replace(self, vectors=vectors)
 
     def with_zeros_in(self, collection: str) -> Self:
         vectors = {

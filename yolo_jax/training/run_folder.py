@@ -18,9 +18,10 @@ from yolo_jax.weights.loading import BEST_MODEL
 
 # Data and weights are known by their contents, so a run still resumes after they have moved.
 PLACES = ("data", "data_dir", "weights", "cfg", "names", "out")
-MAY_CHANGE = (*PLACES, "save_every", "save_seconds", "profile", "rematerialise")
+MAY_CHANGE = (*PLACES, "save_every", "save_seconds", "profile", "rematerialise", "patience")
 CONFIG, INPUTS, METRICS = "config.yaml", "inputs.json", "metrics.jsonl"
 CURVES, BATCH, ASSIGNMENT = "curves.png", "batch.jpg", "assignment.png"
+EVENTS = "tensorboard/events.out.tfevents.{epoch:06d}"
 PREDICTIONS = "predictions.jpg"  # a run writes it last of all
 
 Inputs = Mapping[str, str | None]  # what the config can't identify: the data's and weights' contents, the user's code

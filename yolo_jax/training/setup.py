@@ -26,6 +26,7 @@ from yolo_jax.training.anchors import checked_anchors
 from yolo_jax.training.classification import ClassificationObjective, ClassificationTask
 from yolo_jax.training.detection import DetectionObjective, DetectionTask
 from yolo_jax.training.devices import AXIS, choose_devices, local_among
+from yolo_jax.training.freezing import frozen_parts
 from yolo_jax.training.identity import name_of
 from yolo_jax.training.image_task import ImageTask
 from yolo_jax.training.loss_check import check_part
@@ -34,7 +35,7 @@ from yolo_jax.training.optimiser import Optimiser
 from yolo_jax.training.origin import Origin, model_spec, read_origin
 from yolo_jax.training.plugin_files import Source
 from yolo_jax.training.scaling import resolve_auto, training_sizes, with_early_end
-from yolo_jax.training.start import check_weights, first_variables, fitting_part
+from yolo_jax.training.start import check_weights, first_variables, fitting_part, in_our_names
 from yolo_jax.training.step import TrainState, first_state
 from yolo_jax.training.switches import check_model_switches, check_switches
 from yolo_jax.weights import Weights
@@ -86,6 +87,7 @@ def set_up(
     )
     if weights:
         check_weights(network, spec, weights, str(config.weights))
+    frozen = frozen_parts(config, network, in_our_names(weights, spec) if weights else ())
 
     optimiser, sizes = (
         Optimiser(config.optimiser, config.epochs * sampler.steps_per_epoch),
@@ -95,14 +97,16 @@ def set_up(
     loader = Loader(training, sampler, max(sizes), config.accumulate, *place, resize=spec.resize, sizes=sizes)
     augment, smoothing = with_early_end(config, optimiser.steps), config.loss.label_smoothing
     if config.task == "classification":
-        objective = ClassificationObjective(network, augment, len(spec.classes), smoothing, diagnosing=config.diagnose)
+        objective = ClassificationObjective(
+            network, augment, len(spec.classes), smoothing, diagnosing=config.diagnose, frozen=frozen
+        )
         loader = dataclasses.replace(loader, side=round(CROP_ROOM * loader.side))
         classification = ClassificationTask(objective, loader, validation, spec, config, model)
         return Setup(classification, optimiser, devices, origin, weights, {})
     passed = {"loss": loss, "box_loss": box_loss, "assigner": assigner}
     built = build_loss(config.loss, optimiser.steps * sampler.update_size, passed)
     _check_loss(built, config, network, min(sizes))
-    detection = DetectionObjective(network, augment, built.loss, diagnosing=config.diagnose)
+    detection = DetectionObjective(network, augment, built.loss, diagnosing=config.diagnose, frozen=frozen)
     task = DetectionTask(detection, loader, validation, spec, config, model)
     return Setup(task, optimiser, devices, origin, weights, built.sources)
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from flax import traverse_util
 
+from yolo_jax.compiling import compiler_options
 from yolo_jax.data.classes import pair_classes
 from yolo_jax.layers.focus import kernel_for_focus, kernel_without_focus
 from yolo_jax.models import ModelSpec, initialise, is_head
@@ -43,7 +44,7 @@ def fitting_part(weights: Weights, spec: ModelSpec) -> Weights:
 
 def check_weights(model: nn.Module, spec: ModelSpec, weights: Weights, source: str) -> None:
     """Everything but the head must fit, unless one of the two is only the start of the other."""
-    found = {name: array.shape for name, array in _in_our_names(weights, spec).items() if not is_head(name)}
+    found = {name: array.shape for name, array in in_our_names(weights, spec).items() if not is_head(name)}
     needed = {name: shape for name, shape in variable_shapes(model).items() if not is_head(name)}
     theirs, shared = weights.spec, [name for name in needed if name in found]
     if shared and _is_partial(weights, spec):
@@ -58,14 +59,14 @@ def check_weights(model: nn.Module, spec: ModelSpec, weights: Weights, source: s
 
 
 def first_variables(model: nn.Module, spec: ModelSpec, weights: Weights | None, seed: int) -> dict[str, Any]:
-    shapes, loaded = variable_shapes(model), _in_our_names(weights, spec) if weights else {}
+    shapes, loaded = variable_shapes(model), in_our_names(weights, spec) if weights else {}
     body = {name: loaded[name] for name in shapes if name in loaded and not is_head(name)}
 
     def make_the_rest(key: jax.Array) -> dict[str, jax.Array]:
         arrays = traverse_util.flatten_dict(initialise(model, key), sep="/")
         return {name: array for name, array in arrays.items() if name not in body}
 
-    new = jax.device_get(jax.jit(make_the_rest)(jax.random.key(seed)))
+    new = jax.device_get(jax.jit(make_the_rest, compiler_options=compiler_options())(jax.random.key(seed)))
     if weights:
         kept = _head_rows(new, loaded, spec, weights.spec)
         logger.info(_describe_loading(body, new, bool(kept), spec, weights.spec))
@@ -82,7 +83,7 @@ def _is_partial(weights: Weights, spec: ModelSpec) -> bool:
     )
 
 
-def _in_our_names(weights: Weights, spec: ModelSpec) -> Arrays:
+def in_our_names(weights: Weights, spec: ModelSpec) -> Arrays:
     """A cfg has no names, so to or from one, convs are paired by their order."""
     arrays = traverse_util.flatten_dict(weights.variables, sep="/")
     if (weights.spec.cfg is None and spec.cfg is None) or weights.spec.builder or spec.builder:

@@ -13,6 +13,7 @@ from yolo_jax.layers import at_progress
 from yolo_jax.layers.cross_batch import MEMORIES, POOLED
 from yolo_jax.losses import Statistic, means_of, reduce_terms
 from yolo_jax.losses.terms import statistics_among
+from yolo_jax.training.freezing import as_in_inference, without_gradients
 from yolo_jax.training.optimiser import Optimiser
 from yolo_jax.training.packing import Packed
 from yolo_jax.training.task import Objective
@@ -73,10 +74,13 @@ def train_step(
     (statistics, memory), loss_state = norms, objective.next_loss_state(state.loss_state, means_of(reported))
     params, optimiser_state = optimiser.update(state.step, gradients, state.optimiser, state.params)
     average = optimiser.average(state.step, state.average, (params, statistics))
+    if objective.frozen:  # weight decay and rounding would move them
+        pairs = zip((params, statistics, *average), 2 * (state.params, state.statistics), strict=True)
+        params, statistics, *average = (new.keeping(old, objective.frozen) for new, old in pairs)
 
     gradient_norm = optax.tree.norm(gradients)
     applied = jnp.isfinite(gradient_norm + optax.tree.sum((terms, params, statistics, memory, loss_state)))
-    updated = TrainState(state.step, params, statistics, memory, loss_state, optimiser_state, average)
+    updated = TrainState(state.step, params, statistics, memory, loss_state, optimiser_state, tuple(average))
     kept = optax.tree.where(applied, updated, state)
     measurements = Measurements(terms, reported, gradient_norm, optimiser.rate(state.step), applied)
     return kept._replace(step=state.step + 1), measurements
@@ -93,10 +97,11 @@ def accumulate_gradients(
     """Over all mini-batches and devices: the mean gradient, the norms' new state, each term's mean, and the reports."""
 
     def loss(params: Packed, norms: Variables, inputs: Array, targets: Any, noise: Array) -> tuple[Array, Any]:
-        variables = params.unpack() | norms | at_progress(progress)
-        outputs, updated = objective.model.apply(
-            variables, inputs, train=True, mutable=list(norms), rngs={"dropout": noise}
-        )
+        variables = without_gradients(params.unpack(), objective.frozen) | norms | at_progress(progress)
+        with as_in_inference(objective.frozen):
+            outputs, updated = objective.model.apply(
+                variables, inputs, train=True, mutable=list(norms), rngs={"dropout": noise}
+            )
         given = objective.loss(outputs, targets, progress, state.loss_state)
         diagnosis = objective.diagnose(jax.lax.stop_gradient(outputs), targets, progress, state.loss_state, axis_name)
         terms = reduce_terms(given, axis_name)

@@ -69,6 +69,8 @@ def describe_switches(config: Config) -> str | None:
     described = [
         norm.kind == "cmbn" and f"CmBN over {config.accumulate} mini-batches",
         norm.kind == "cbn" and f"CBN over {norm.window} mini-batches, after {norm.burn_in:.0%} of the run",
+        config.freeze != "none" and f"a frozen {config.freeze}",
+        config.patience and f"a stop after {config.patience} epochs with no gain",
         model.dropblock and f"DropBlock rising to {model.dropblock:g}",
         *(
             (rate := getattr(augment, name.lower())) and f"{name} at {rate:g}"

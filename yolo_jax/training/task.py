@@ -17,6 +17,10 @@ class Objective(Protocol):
     @property
     def model(self) -> nn.Module: ...
 
+    @property
+    def frozen(self) -> tuple[str, ...]:
+        """The names of the model's parts that don't learn."""
+
     def prepare(
         self, key: Key[Array, ""], shared: Any, sample: Any, progress: Float[Array, ""], size: int
     ) -> tuple[Array, Any]:

@@ -1,5 +1,6 @@
 """Open any kind of weights."""
 
+import dataclasses
 import io
 import pickle
 import zipfile
@@ -11,6 +12,7 @@ from yolo_jax.errors import UserError
 from yolo_jax.models import ModelSpec
 from yolo_jax.storage import read_content, to_path
 from yolo_jax.weights.darknet_files import beside, has_darknet_name, read_cfg, read_darknet_model
+from yolo_jax.weights.published import by_name, fetch, find_published
 from yolo_jax.weights.saved import DESCRIPTION, Weights, read_saved_model
 from yolo_jax.weights.yolov5_pt import SUPPORTED, read_yolov5_pt
 
@@ -50,7 +52,11 @@ def _read(
     *,
     to_start_from: bool,
 ) -> Weights:
-    path = _locate(source)
+    path, published = _locate(source), find_published(source)
+    if published and published.recipe:
+        weights = read_darknet_model(path, read_cfg(cfg or published.recipe), names, to_start_from=to_start_from)
+        named = dataclasses.replace(weights.spec, classes=published.classes)
+        return weights if names or not weights.has_head else weights._replace(spec=named)
     if is_archive(path):
         if (cfg or names) and not to_start_from:
             raise UserError(f"{path} carries its own layers and class names. Leave out --cfg and --names.")
@@ -66,11 +72,11 @@ def _read(
 
 
 def _locate(source: epath.PathLike) -> epath.Path:
-    path = to_path(source)
+    path = fetch(published) if (published := find_published(source)) else to_path(source)
     if path.is_dir():
         path /= BEST_MODEL
     if not path.exists():
-        raise UserError(f"{path}: no such file. {KINDS}")
+        raise UserError(f"{path}: no such file. {KINDS} Published ones are {', '.join(by_name())}.")
     return path
 
 

@@ -22,7 +22,7 @@ from yolo_jax.threads import map_ahead, reading_threads
 
 logger = logging.getLogger(__name__)
 
-_FORMAT_VERSION = 1  # raise it when a reader would find something else in the same files
+_FORMAT_VERSION = 2  # raise it when a reader would find something else in the same files
 _BOX_FIELDS = ("boxes", "labels", "crowd", "difficult", "areas")
 Arrays = dict[str, np.ndarray]
 LabelIndex = tuple[list[Annotation], list[Problem]]

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -53,12 +53,11 @@ def _open(origin: epath.Path, documents: Mapping[epath.Path, Document], files: F
     # The training split numbers the classes; another can only add to them.
     by_precedence = sorted(paths, key=lambda name: split_role(name) != "train")
     categories = {name: _categories(paths[name], documents[paths[name]]) for name in by_precedence}
-    classes = list(dict.fromkeys(name for by_id in categories.values() for name in by_id.values()))
+    ids = {name: key for by_id in categories.values() for key, name in by_id.items()}
     readers = {
-        name: partial(_read_split, path, documents[path], categories[name], classes, files)
-        for name, path in paths.items()
+        name: partial(_read_split, path, documents[path], categories[name], ids, files) for name, path in paths.items()
     }
-    return Dataset(str(origin), classes, readers, "COCO")
+    return Dataset(str(origin), ids, readers, "COCO")
 
 
 def _parse(path: epath.Path, *, maybe_stray: bool = False) -> Any:
@@ -140,8 +139,18 @@ def _image_folders(path: epath.Path) -> list[str]:
 
 
 def _read_split(
-    path: epath.Path, document: Document, categories: Mapping[int | str, str], classes: Sequence[str], files: Files
+    path: epath.Path,
+    document: Document,
+    categories: Mapping[int | str, str],
+    ids: Mapping[str, int | str],
+    files: Files,
 ) -> Split:
+    """`ids` has every class, in order, with its id in some split. This file's own come first."""
+    classes, spelled = list(ids), {_key(each["id"]): each["id"] for each in document["categories"]}
+    own = {
+        name: spelled[key] if isinstance(spelled[key], str) else key for key, name in reversed(list(categories.items()))
+    }
+    class_ids = list({**ids, **own}.values())
     images: dict[int | str, tuple[str, Document]] = {}
     for place, image in _entries(path, document, "images"):
         with _reading(place, "images"):
@@ -183,4 +192,4 @@ def _read_split(
         return clean_annotation(name, boxes.pop(key), problems, extent=extent, size=size, image_id=image_id)
 
     annotations = map_or_refuse(annotate, images)
-    return split_of_files(str(path), classes, annotations, problems, f"the annotations of {path}")
+    return split_of_files(str(path), classes, annotations, problems, f"the annotations of {path}", class_ids)

@@ -67,7 +67,7 @@ class Dataset:
             train, validation = _separate(train, self.split(validation_name))
         return _require_boxes(train), _require_boxes(validation)
 
-    def for_evaluation(self, name: str | None = None) -> Split:
+    def for_evaluation(self, name: str | None = None, *, labelled: bool = True) -> Split:
         """The named split; by default the validation split, or the only one. "held-out" is what a run validates on."""
         if name == "held-out" or not (name or self._only_name() or self._find("val")):
             return self.for_training()[1]
@@ -75,7 +75,8 @@ class Dataset:
             logger.warning(
                 "%s has only training images. For those that a run left out, use --split held-out", self.origin
             )
-        return _require_boxes(self.split(name or self._only_name() or "val"))
+        split = self.split(name or self._only_name() or "val")
+        return _require_boxes(split) if labelled or not len(split) else split
 
     def own_name(self, name: str) -> str:
         own_name = self._find(name)

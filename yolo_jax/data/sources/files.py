@@ -218,12 +218,19 @@ def labelled_extent(
 
 
 def split_of_files(
-    origin: str, classes: Sequence[str], annotations: list[Annotation], problems: list[Problem], labels_at: str
+    origin: str,
+    classes: Sequence[str],
+    annotations: list[Annotation],
+    problems: list[Problem],
+    labels_at: str,
+    class_ids: Sequence[int | str] = (),
 ) -> Split:
     """A split whose annotations are named by their images' paths."""
     annotations = _once_each(origin, annotations, problems)
     read, remote = partial(_read_image, annotations), any(is_remote(each.name) for each in annotations[:1])
-    return Split(origin, tuple(classes), annotations, read, tuple(problems), labels_at, remote=remote)
+    return Split(
+        origin, tuple(classes), annotations, read, tuple(problems), labels_at, remote=remote, class_ids=class_ids
+    )
 
 
 def _once_each(origin: str, annotations: list[Annotation], problems: list[Problem]) -> list[Annotation]:

@@ -43,7 +43,7 @@ def remembered(name: str, read: Callable[[], Dataset | None]) -> Dataset | None:
         with noting(seen):
             split = opened.read(split_name)
         if len(split):
-            about = {"origin": split.origin, "classes": split.classes, "labels_at": split.labels_at}
+            about = {key: getattr(split, key) for key in ("origin", "classes", "labels_at", "class_ids")}
             keep(f"split {split_name}", about, lambda: pack_index(split.annotations, split.problems))
         return split
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -44,6 +45,10 @@ class CfgNetwork(nn.Module):
     def input_shape(self) -> tuple[int, int]:
         return self.graph.input_shape
 
+    @property
+    def backbone_parts(self) -> tuple[str, ...]:
+        return tuple(f"layer{index}" for index in _backbone(self.graph))
+
     @nn.compact
     def __call__(self, images: Float[Array, "batch height width 3"], *, train: bool) -> tuple[Level, ...] | Logits:
         graph = self.graph
@@ -54,7 +59,7 @@ class CfgNetwork(nn.Module):
             if self.dropblock and index in dropped:
                 results[index] = self.dropblock(results[index], train=train)
             if layer.kind == "softmax":
-                return results[index].reshape(len(images), graph.num_classes)
+                return results[index].reshape(images.shape[0], graph.num_classes)
 
         levels = []
         for output in graph.outputs:
@@ -104,19 +109,25 @@ class CfgNetwork(nn.Module):
         return ConvBlock(layer.shape.channels, layer.size, style, *how, name=name)
 
 
-def _ends_of_last_stages(graph: Graph) -> list[int]:
-    """At each of the backbone's two smallest sizes: its last shortcut or, with none, its last conv.
-
-    A cfg doesn't say where its backbone ends. It is taken to be what all outputs depend on, until the maps first grow.
-    """
+def _backbone(graph: Graph) -> list[int]:
+    """A cfg doesn't say where it ends. It is taken to be what all outputs depend on, until the maps first grow."""
     behind: dict[int, set[int]] = {-1: set()}
     for index, layer in enumerate(graph.layers):
         behind[index] = {index}.union(*(behind[source] for source in layer.sources))
-    last: dict[int, dict[str, int]] = {}
+    layers, narrowest = [], math.inf
     for index in sorted(set.intersection(*(behind[head] - {head} for head in graph.heads))):
         layer = graph.layers[index]
-        if layer.shape.width > min(last, default=layer.shape.width):
+        if layer.shape.width > narrowest:
             break
-        if layer.kind in ("convolutional", "shortcut"):
+        narrowest = layer.shape.width if layer.kind in ("convolutional", "shortcut") else narrowest
+        layers.append(index)
+    return layers
+
+
+def _ends_of_last_stages(graph: Graph) -> list[int]:
+    """At each of the backbone's two smallest sizes: its last shortcut or, with none, its last conv."""
+    last: dict[int, dict[str, int]] = {}
+    for index in _backbone(graph):
+        if (layer := graph.layers[index]).kind in ("convolutional", "shortcut"):
             last.setdefault(layer.shape.width, {})[layer.kind] = index
     return [kinds.get("shortcut") or max(kinds.values()) for kinds in last.values()][-2:]

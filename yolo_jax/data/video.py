@@ -1,0 +1,127 @@
+"""Videos, a frame at a time, through PyAV."""
+
+import contextlib
+import itertools
+import pathlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, Self
+
+import numpy as np
+
+from yolo_jax.data.fitting import Pixels
+from yolo_jax.errors import UserError
+from yolo_jax.storage import to_path
+
+VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".wmv", ".mpg", ".mpeg", ".mts", ".m2ts"})
+# A playlist under such a name could otherwise lead FFmpeg to other files, or to the network.
+_CONTAINERS = {
+    "format_whitelist": "mov,matroska,avi,asf,mpeg,mpegvideo,mpegts,flv,h264,hevc",
+    "protocol_whitelist": "none",
+}
+_TICK = Fraction(1, 90_000)
+_MISSING_SECONDS = 1  # before the end that a file states
+
+
+@dataclass(frozen=True)
+class Frame:
+    video: str
+    number: int  # from 0
+    time: float  # in seconds from the first
+    pixels: Pixels  # upright
+    is_last: bool
+
+
+def is_video(path: str) -> bool:
+    return pathlib.PurePath(path).suffix.lower() in VIDEO_SUFFIXES
+
+
+def frames(path: str) -> Iterator[Frame]:
+    """A video that is damaged or cut short gives the frames before that, and then a UserError."""
+    number, waiting, failure = 0, None, None
+    try:
+        for following in _decoded(path):
+            if waiting:
+                yield Frame(path, number, *waiting, is_last=False)
+                number += 1
+            waiting = following
+    except UserError as error:
+        failure = error
+    if waiting:
+        yield Frame(path, number, *waiting, is_last=not failure)
+    if failure or not waiting:
+        raise failure or UserError(f"{path}: this video has no frames. Replace or remove the file.")
+
+
+def _decoded(path: str) -> Iterator[tuple[float, Pixels]]:
+    import av
+
+    try:
+        with (
+            to_path(path).open("rb") as file,
+            av.open(file, "r", options=_CONTAINERS, metadata_errors="ignore") as source,
+        ):
+            if (stream := source.streams.best("video")) is None:
+                return
+            video: Any = stream
+            period, converter = 1 / float(video.guessed_rate or 25), av.video.reformatter.VideoReformatter()
+            start, time = None, -period
+            for frame in source.decode(video):
+                start = frame.time if start is None else start
+                stated = -1 if frame.time is None else frame.time - start
+                time = stated if stated > time and stated >= 0 else time + period
+                yield time, _upright(converter.reformat(frame, format="rgb24").to_ndarray(), frame)
+            reached = time + (float(frame.duration * frame.time_base) if start is not None else 0)
+            if time >= 0 and reached + period + _MISSING_SECONDS < (
+                length := _stated_seconds(source, video, start or 0)
+            ):
+                raise UserError(
+                    f"{path} ends after {reached:.1f} of its {length:.1f} s. It was cut short: copy it again."
+                )
+    except (av.FFmpegError, OSError) as error:
+        raise UserError(f"{path}: not a readable video ({error.strerror}). Replace or remove the file.") from error
+
+
+def _stated_seconds(source: Any, stream: Any, start: float) -> float:
+    """Sound may go on after the last picture, so the file's own length counts only if it has none."""
+    if stream.duration:
+        return float(stream.duration * stream.time_base)
+    return (source.duration or 0) / 1e6 - start if len(source.streams) == 1 else 0
+
+
+def _upright(pixels: Any, frame: Any) -> Pixels:
+    """The display matrix takes (x, y) to (a·x + c·y, b·x + d·y)."""
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return pixels
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    if abs(b) > abs(a):
+        pixels, a, d = pixels.swapaxes(0, 1), c, b
+    return np.ascontiguousarray(pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1])
+
+
+class VideoWriter:
+    """H.264 in MP4, with each frame at its own time. It has the first frame's size, made even."""
+
+    def __init__(self, path: pathlib.Path) -> None:
+        import av
+
+        self._file, self._frame = av.open(str(path), "w"), av.VideoFrame.from_ndarray
+        self._stream: Any = self._file.add_stream("h264", options={"preset": "veryfast"})
+        self._stream.time_base = self._stream.codec_context.time_base = _TICK
+        self._count = itertools.count()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.closing(self._file):
+            self._file.mux(self._stream.encode())
+
+    def add(self, pixels: Pixels, time: float) -> None:
+        even = np.pad(pixels, [(0, len(pixels) % 2), (0, pixels.shape[1] % 2), (0, 0)], "edge")
+        if not next(self._count):
+            self._stream.height, self._stream.width = even.shape[:2]
+        frame = self._frame(even, "rgb24")
+        frame.pts, frame.time_base = round(time / _TICK), _TICK
+        self._file.mux(self._stream.encode(frame))

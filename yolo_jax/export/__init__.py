@@ -1,0 +1,5 @@
+"""A model as one file for another runtime: StableHLO or ONNX."""
+
+from yolo_jax.export.writing import export_model
+
+__all__ = ["export_model"]

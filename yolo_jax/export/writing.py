@@ -1,0 +1,92 @@
+"""`export_model`: make the file, run it beside the model, and only then write it."""
+
+import dataclasses
+import logging
+from types import ModuleType
+from typing import Any
+
+import jax
+import matplotlib
+import numpy as np
+from etils import epath
+
+from yolo_jax.compiling import run_compiled
+from yolo_jax.config import Outputs
+from yolo_jax.data.images import decode_image
+from yolo_jax.data.shapes import generate_shapes
+from yolo_jax.errors import UserError
+from yolo_jax.export import stablehlo
+from yolo_jax.export.program import Program
+from yolo_jax.inference import Detector
+from yolo_jax.inference.predictor import Predictor
+from yolo_jax.storage import read_content, replace_file, to_path
+
+logger = logging.getLogger(__name__)
+
+TOLERANCES = {"float32": 2e-3, "bfloat16": 5e-2}  # relative to an array's largest value
+LEAST_PAIRED = 0.9  # of the detections: rounding may move a few across a threshold
+
+
+def export_model(model: Predictor[Any], out: epath.PathLike, *, outputs: Outputs = "detections") -> None:
+    """Writes `NAME.onnx` or `NAME.stablehlo`, for any number of images at the model's `input_shape`."""
+    path = to_path(out)
+    form, precision = format_of(path), "float32" if model.settings.precision == "auto" else model.settings.precision
+    settings = dataclasses.replace(model.settings, precision=precision, square=True)
+    if form is not stablehlo:
+        if precision != "float32":
+            raise UserError("ONNX is exported in float32. Leave out --precision, or export .stablehlo.")
+        if (
+            isinstance(model, Detector)
+            and outputs == "detections"
+            and (kind := model.program.suppression.nms) != "plain"
+        ):
+            if settings.nms:
+                raise UserError(f"ONNX has only plain NMS, and no {kind}. Use --nms plain, or export .stablehlo.")
+            logger.warning("ONNX has only plain NMS, so the file has that in place of this model's %s.", kind)
+            settings = dataclasses.replace(settings, nms="plain", diou_exponent=None)
+    program = Program(model.with_settings(settings), outputs)
+    content = form.encode(program)
+    _check(program, form, content, path)
+    replace_file(path, content)
+
+
+def format_of(path: epath.Path) -> ModuleType:
+    if path.suffix.lower() == ".stablehlo":
+        return stablehlo
+    if path.suffix.lower() != ".onnx":
+        raise UserError(f"--out {path} names no format. End it in .onnx or .stablehlo.")
+    try:
+        from yolo_jax.export import onnx_file
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"ONNX export needs {error.name}. Install yolo_jax with its extra: pip install '.[onnx]'"
+        ) from error
+    return onnx_file
+
+
+def _check(program: Program, form: ModuleType, content: bytes, path: epath.Path) -> None:
+    photo = f"{matplotlib.get_data_path()}/sample_data/grace_hopper.jpg"
+    samples = decode_image(read_content(photo), photo), generate_shapes(1, seed=0)[0].image
+    images, model = np.stack([program.model.fit(image)[0] for image in samples]), program.model
+    expected = jax.device_get(run_compiled(program.compute, model.variables, images))
+    found, tolerance = jax.device_get(form.reopen(content)(images)), TOLERANCES[model.settings.precision]
+    if form is not stablehlo and jax.default_backend() != "cpu":
+        tolerance = TOLERANCES["bfloat16"]  # accelerators round their products, and ONNX Runtime's CPU doesn't
+    if "valid" in expected:
+        agrees = _paired(expected, found, tolerance) and _paired(found, expected, tolerance)
+    else:
+        agrees = all(np.abs(found[name] - x).max() <= tolerance * np.abs(x).max() for name, x in expected.items())
+    if not agrees:
+        raise UserError(f"{path} was not written: it doesn't give the model's results. Try the other format.")
+    if "valid" in expected and not expected["valid"].any():  # so far, only nothing was compared with nothing
+        before_nms = program._replace(outputs="boxes")
+        _check(before_nms, form, form.encode(before_nms), path)
+
+
+def _paired(these: dict[str, Any], those: dict[str, Any], tolerance: float) -> bool:
+    def gaps(name: str) -> np.ndarray:
+        return np.abs(these[name][:, :, None] - those[name][:, None])
+
+    same = (gaps("labels") == 0) & (gaps("scores") <= tolerance) & those["valid"][:, None]
+    same &= gaps("boxes").max(axis=-1) <= tolerance * np.abs(these["boxes"]).max()
+    return same.any(axis=2)[these["valid"]].sum() >= LEAST_PAIRED * these["valid"].sum()

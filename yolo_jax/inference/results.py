@@ -1,0 +1,79 @@
+"""What `predict` gives for an image. It can draw itself, and shows itself in a notebook."""
+
+import base64
+import html
+import io
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jaxtyping import Float32, Int32
+
+from yolo_jax.data.fitting import Pixels
+from yolo_jax.errors import UserError
+from yolo_jax.inference.inputs import Unreadable, read_again
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+NOTEBOOK_SIDES, NOTEBOOK_ROWS = (320, 800), 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """Best first."""
+
+    image: str | None  # the path, if it came from a file
+    width: int
+    height: int
+    scores: Float32[np.ndarray, "n"]
+    labels: Int32[np.ndarray, "n"]
+    names: list[str]
+    frame: int | None = None  # of a video, from 0
+    time: float | None = None  # in seconds from its first frame
+    source: Any = field(default=None, repr=False, compare=False)  # where its pixels can be had again
+
+    def draw(
+        self, pixels: Pixels | None = None, *, long_side: int | None = None, font: str | None = None
+    ) -> "Image.Image":
+        """`pixels` are needed only for an array that came from a generator, which a result doesn't keep."""
+        from yolo_jax.data.drawing import Mark, draw, whole  # slow to import, and rarely needed
+
+        if isinstance(image := read_again(self.source, self.frame) if pixels is None else pixels, Unreadable):
+            raise UserError(image.error)
+        # A classifier's best class is a box round the whole image.
+        rows = zip(getattr(self, "boxes", [whole(image)]), self.labels, self.names, self.scores, strict=False)
+        marks = [Mark(box, label, name, f"{score:.2f}") for box, label, name, score in rows]
+        return draw(image, reversed(marks), long_side, font)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds no pixels."""
+        return vars(self) | ({"source": None} if isinstance(self.source, np.ndarray) else {})
+
+    def _repr_html_(self) -> str:
+        picture = ""
+        if not isinstance(image := read_again(self.source, self.frame), Unreadable):
+            side = int(np.clip(max(self.width, self.height), *NOTEBOOK_SIDES))
+            picture = f'<img src="{as_data_address(self.draw(image, long_side=side))}" alt="">'
+        rows = zip(self.names[:NOTEBOOK_ROWS], self.scores, strict=False)
+        cells = "".join(f"<tr><td>{html.escape(name)}</td><td>{score:.2f}</td></tr>" for name, score in rows)
+        more = f"; the best {NOTEBOOK_ROWS} are listed" * (len(self.names) > NOTEBOOK_ROWS)
+        title = f"{html.escape(self.image or 'An array')}: {len(self.names)} found{more}"
+        return f'<div class="tex2jax_ignore mathjax_ignore"><p>{title}</p>{picture}<table>{cells}</table></div>'
+
+
+@dataclass(frozen=True, kw_only=True)
+class Found(Result):
+    """One image's detections."""
+
+    boxes: Float32[np.ndarray, "n 4"]  # (x1, y1, x2, y2) in the upright image's pixels
+
+
+@dataclass(frozen=True, kw_only=True)
+class Classified(Result):
+    """One image's five likeliest classes."""
+
+
+def as_data_address(picture: "Image.Image") -> str:
+    picture.save(encoded := io.BytesIO(), "JPEG", quality=85)
+    return f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"

@@ -1,0 +1,103 @@
+"""Published weights, by name. Each is downloaded once, from its publisher, into the user's cache."""
+
+import functools
+import logging
+import os
+import pathlib
+import sys
+import tempfile
+from typing import NamedTuple
+
+from etils import epath
+
+from yolo_jax.data.classes import COCO_NAMES, VOC_NAMES
+from yolo_jax.errors import UserError
+from yolo_jax.machine import local_cache
+from yolo_jax.storage import replace_file, to_path
+
+logger = logging.getLogger(__name__)
+
+MIRROR = "YOLO_JAX_MIRROR"  # an address that holds the same files
+PATIENCE = 30  # seconds of silence
+
+
+class Publisher(NamedTuple):
+    address: str
+    licence: str
+
+
+class Published(NamedTuple):
+    file: str
+    publisher: Publisher
+    checksum: str
+    recipe: str | None = None  # describes Darknet's weights
+    classes: tuple[str, ...] = COCO_NAMES
+
+
+_ULTRALYTICS = Publisher("https://github.com/ultralytics/yolov5/releases/download/v7.0", "GPL-3.0, by Ultralytics")
+_ALEXEY = "https://github.com/AlexeyAB/darknet/releases/download/darknet_yolo_"
+_V4, _V4_TINY = (Publisher(_ALEXEY + tag, "public domain, by Alexey Bochkovskiy") for tag in ("v3_optimal", "v4_pre"))
+_REDMON = Publisher("https://pjreddie.com/media/files", "public domain, by Joseph Redmon")
+# fmt: off
+PUBLISHED = [
+    Published("yolov5n.pt", _ULTRALYTICS, "4f180cf23ba0717ada0badd6c685026d73d48f184d00fc159c2641284b2ac0a3"),
+    Published("yolov5s.pt", _ULTRALYTICS, "8b3b748c1e592ddd8868022e8732fde20025197328490623cc16c6f24d0782ee"),
+    Published("yolov5m.pt", _ULTRALYTICS, "61d933360ba5a7733a36764996c800287d973889d875227f5beedd2473a97a56"),
+    Published("yolov5l.pt", _ULTRALYTICS, "2f603b7354c25454d1270663a14d8ddc1eea98e5eebc1d84ce0c6e3150fa155f"),
+    Published("yolov5x.pt", _ULTRALYTICS, "9f27a794fa0308e2606f90565164571d6f0a0ba18a3ce2e5e5d323b71c157859"),
+    Published("yolov4.weights", _V4, "e8a4f6c62188738d86dc6898d82724ec0964d0eb9d2ae0f0a9d53d65d108d562", "yolov4"),
+    Published("yolov4.conv.137", _V4, "11c5286cfbffabc9a3059927401ab3480e9483ceafd3265779a0dc26c769bed0", "yolov4"),
+    Published("yolov4-tiny.weights", _V4_TINY,
+              "cf9fbfd0f6d4869b35762f56100f50ed05268084078805f0e7989efe5bb8ca87", "yolov4-tiny"),
+    Published("yolov2.weights", _REDMON, "d9945162ed6f54ce1a901e3ec537bdba4d572ecae7873087bd730e5a7942df3f", "yolov2"),
+    Published("yolov2-tiny.weights", _REDMON,
+              "16f4e870f1aed83f0089cb69bfda6b53cb7b2a4a01721be56eaf5c899dfac45f", "yolov2-tiny"),
+    Published("yolov2-tiny-voc.weights", _REDMON,
+              "sha1:24b4bd049fc4fa5f5e95f684a8967e65c625dff9", "yolov2-tiny-voc", VOC_NAMES),
+    Published("darknet19_448.conv.23", _REDMON,
+              "sha512:8016f5b7ddc15c5d7dad231592f5351eea65f608ebdb204f545034dde904e119"
+              "62f693080dfeb5a4510e7b71bdda151a9121ba0f8a243018d680f01b1efdbd31", "yolov2"),
+]
+# fmt: on
+
+
+def by_name() -> dict[str, Published]:
+    return {each.file.removesuffix(".pt").removesuffix(".weights"): each for each in PUBLISHED}
+
+
+def find_published(source: epath.PathLike) -> Published | None:
+    """By its name or its file's, with no folder. A file or folder of that name comes first."""
+    named = (by_name() | {each.file: each for each in PUBLISHED}).get(os.fspath(source))
+    return named if named and not os.path.lexists(source) else None
+
+
+def fetch(published: Published) -> epath.Path:
+    """The cache gets the file only when it is whole and has its checksum."""
+    import pooch
+
+    path = local_cache() / "weights" / published.file
+    if path.exists() and pooch.hashes.hash_matches(path, published.checksum):
+        _name_licence(published, path)
+        return to_path(path)
+    address = f"{os.environ.get(MIRROR, published.publisher.address).rstrip('/')}/{published.file}"
+    remedy = f"Try again, or get it from {address} and put it at {path}"
+    print(f"Downloading {address} ({published.publisher.licence})", file=sys.stderr)
+    with tempfile.TemporaryDirectory() as folder:
+        draft = pathlib.Path(folder, published.file)
+        try:
+            pooch.HTTPDownloader(progressbar=True, chunk_size=2**16, timeout=PATIENCE)(address, str(draft), None)
+        except OSError as error:
+            cause = getattr(getattr(error, "response", None), "reason", None) or type(error).__name__
+            damaged = (
+                ", which is not the published file, can't be replaced" if path.exists() else " can't be downloaded"
+            )
+            raise UserError(f"{path if path.exists() else published.file}{damaged} ({cause}). {remedy}") from error
+        if not pooch.hashes.hash_matches(draft, published.checksum):
+            raise UserError(f"{address} came with the wrong checksum, and was not kept. {remedy}")
+        replace_file(to_path(path), draft)
+    return to_path(path)
+
+
+@functools.cache
+def _name_licence(published: Published, path: pathlib.Path) -> None:
+    logger.info("%s: these weights are %s.", path, published.publisher.licence)
