@@ -54,8 +54,8 @@ def write_yolo_folder(splits: Mapping[str, Split], folder: Path) -> Path:
     """A dataset in the layout that both programs read. Gives its data.yaml."""
     for name, split in splits.items():
         images, labels = folder / "images" / name, folder / "labels" / name
-        images.mkdir(parents=True)
-        labels.mkdir(parents=True)
+        images.mkdir(parents=True, exist_ok=True)
+        labels.mkdir(parents=True, exist_ok=True)
         for index, annotation in enumerate(split.annotations):
             (images / f"{index}{Path(annotation.name).suffix}").write_bytes(split.read_image(index))
             rows = zip(annotation.labels[~annotation.crowd], annotation.boxes[~annotation.crowd], strict=True)

@@ -17,7 +17,7 @@ from yolo_jax.config import Backbone
 from yolo_jax.training.devices import parallel_step, replicate
 from yolo_jax.training.setup import set_up
 
-BASE = {"image_size": 320, "batch_size": 8, "accumulate": 2, "epochs": 100}
+BASE = {"data": BCCD, "image_size": 320, "batch_size": 8, "accumulate": 2, "epochs": 100}
 VALUES = {
     "norm.kind": ["cmbn", "cbn"],
     **{f"augment.{name}": [1] for name in ("sat", "mixup", "cutmix", "cutout")},
@@ -36,8 +36,8 @@ VALUES = {
 class Trial:
     """A compiled step on one batch, from the middle of a run, where every schedule has begun."""
 
-    def __init__(self, settings: dict) -> None:
-        setup = set_up(yolo_jax.load_config("yolov5n", BASE | settings, data=BCCD))
+    def __init__(self, settings: dict, recipe: str = "yolov5n") -> None:
+        setup = set_up(yolo_jax.load_config(recipe, BASE | settings))
         middle, first = setup.optimiser.steps // 2, setup.first_state()
         self._batch = next(setup.task.loader.stream(middle, middle + 1))
         self._state, self._key = replicate((first._replace(step=np.int32(middle)), jax.random.key(0)), setup.devices)

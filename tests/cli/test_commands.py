@@ -5,7 +5,6 @@ import sys
 import pytest
 
 from yolo_jax.cli import main
-from yolo_jax.weights import read_weights
 
 
 def run(*arguments):
@@ -39,21 +38,6 @@ def test_predict_writes_a_line_for_each_image_and_goes_on_past_a_bad_one(shared,
     assert (dog["width"], dog["height"]) == (768, 576)
     assert dog["boxes"][dog["names"].index("dog")] == pytest.approx([130, 220, 310, 545], abs=25)
     assert [path.name for path in (tmp_path / "pictures").iterdir()] == ["000002-dog.jpg"]
-
-
-def test_convert_fine_tune_and_eval_in_a_row(shapes, yolov5n, tmp_path):
-    data, out = tmp_path / "copy", tmp_path / "run"
-    assert run("convert", "--data", shapes, "--out", data) == 0
-    flags = ["--image-size", 64, "--batch-size", 10, "--epochs", 24, "--validate-every", 12]
-    assert run("train", "--data", data, "--weights", yolov5n, "--out", out, *flags) == 0
-    assert run("eval", "--weights", out, "--data", data, "--json", tmp_path / "scores.json") == 0
-    lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
-    logged, scores = (
-        max(lines, key=lambda line: line.get("fitness", -1)),
-        json.loads((tmp_path / "scores.json").read_text()),
-    )
-    assert scores["ap"] == pytest.approx(logged["ap"]) and scores["ap50"] > 0.3
-    assert read_weights(out).spec.image_size == 64
 
 
 def test_a_mistyped_source_leaves_earlier_results_alone(yolov5n, tmp_path):

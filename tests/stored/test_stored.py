@@ -25,7 +25,9 @@ def expected(request, tmp_path, monkeypatch):
 def test_a_saved_model_gives_what_it_gave(expected, name):
     (found,) = yolo_jax.load(name, score=0, max_boxes=2).predict("data/images/val/0.jpg")
     assert found.names == expected[name]["names"]
-    assert_close([found.boxes.tolist(), found.scores.tolist()], [expected[name]["boxes"], expected[name]["scores"]], 1e-3)
+    assert_close(
+        [found.boxes.tolist(), found.scores.tolist()], [expected[name]["boxes"], expected[name]["scores"]], 1e-3
+    )
 
 
 def test_a_run_that_was_stopped_in_mid_epoch_ends_as_it_would_have(expected):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt8
 
@@ -25,6 +26,7 @@ def resample(
     """Tile t is the top-left `sizes[t]` of `pool[images[t]]`. The result is in [0, 255], and `fill` where no tile is.
 
     `upright` promises that the camera neither turns nor shears. Whole rows and columns are then moved at once.
+    Either way it ends in a gather of rows, or XLA's CPU backend would do it all again for each use of a pixel.
     """
     x, y = layout.scene_points(output_size, upright=upright)
     right, below = (x >= layout.cut[0]).astype(int), (y >= layout.cut[1]).astype(int)
@@ -45,12 +47,11 @@ def resample(
         pixels = interpolate(
             y, 1, tile, lambda row: interpolate(x, 0, tile, lambda column: pool[images[tile], row, column])
         )
-        return jnp.where(covered[..., None], pixels, fill)
+        return jnp.where(covered[..., None], pixels, fill)[jax.lax.optimization_barrier(jnp.arange(output_size))]
 
     # Rows first: for each output row, the row of the left tile beside that of the right one. Then columns.
     tile = 2 * below + jnp.arange(2)
     strips = interpolate(y, 1, tile, lambda row: pool[images[tile], row])  # (size, 2, side, 3)
     columns = strips.transpose(1, 2, 0, 3)
     halves = interpolate(x, 0, 2 * jnp.arange(2)[:, None] + right, lambda column: columns[right, column])
-    # Ending in a gather keeps XLA's CPU backend from doing all this again for each use of a pixel.
     return jnp.where(covered[..., None], halves.swapaxes(1, 2), fill)[below[:, 0], jnp.arange(output_size)]

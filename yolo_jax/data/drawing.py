@@ -35,20 +35,21 @@ def whole(image: np.ndarray) -> Float[np.ndarray, "4"]:
 
 
 def draw(image: Pixels, marks: Iterable[Mark], long_side: int | None = None, font: str | None = None) -> Image.Image:
-    """Later marks lie over earlier ones, and every label over every line."""
+    """Earlier marks lie over later ones, and every label over every line."""
     long_side, font, marks = long_side or max(image.shape[:2]), choose_font(font), list(marks)
     picture = Image.fromarray(image).resize(fitted_size(image, long_side))
     pen, zoom = ImageDraw.Draw(picture), long_side / max(image.shape[:2])
     face = _face(font, max(long_side // 48, SMALLEST_TEXT))
-    for mark in marks:
+    for mark in reversed(marks):
         pen.rectangle((mark.box * zoom).tolist(), outline=_colour(mark.label), width=max(long_side // 300, 1))
+    labels: list[tuple[Mark, str]] = []
+    places, height = np.empty((0, 4)), sum(face.getmetrics())
     for mark in marks:
-        text = f"{_legible(mark.name, font) or f'class {mark.label}'} {mark.note}".strip()
-        width, height = face.getlength(text) + 4, sum(face.getmetrics())
-        left = max(min(mark.box[0] * zoom, picture.width - width), 0)
-        top = max(mark.box[1] * zoom - height, 0)
-        pen.rectangle((left, top, left + width, top + height), fill=_colour(mark.label))
-        pen.text((left + 2, top), text, "black", face)
+        labels.append((mark, text := f"{_legible(mark.name, font) or f'class {mark.label}'} {mark.note}".strip()))
+        places = np.vstack([places, _free_place(mark.box * zoom, face.getlength(text) + 4, height, picture, places)])
+    for (mark, text), place in reversed(list(zip(labels, places.tolist(), strict=True))):
+        pen.rectangle(place, fill=_colour(mark.label))
+        pen.text((place[0] + 2, place[1]), text, "black", face)
     return picture
 
 
@@ -56,6 +57,17 @@ def choose_font(font: str | None) -> str:
     """A path, which is known to open."""
     chosen = os.path.expanduser(font or os.environ.get(FONT) or DEFAULT_FONT)
     return str(_face(chosen, SMALLEST_TEXT).path)
+
+
+def _free_place(
+    box: Float[np.ndarray, "4"], width: float, height: float, picture: Image.Image, taken: Float[np.ndarray, "n 4"]
+) -> Float[np.ndarray, "4"]:
+    """Above the box, or else just inside it, or below. If none is free, above."""
+    left = max(min(box[0], picture.width - width), 0)
+    tops = np.clip([box[1] - height, box[1], box[1] + height, box[3]], 0, max(picture.height - height, 0))
+    places = np.array([[left, top, left + width, top + height] for top in tops])
+    overlaps = ((places[:, None, :2] < taken[:, 2:] - 1) & (places[:, None, 2:] > taken[:, :2] + 1)).all(axis=2)
+    return places[overlaps.any(axis=1).argmin()]
 
 
 def _colour(label: int) -> tuple[int, ...]:

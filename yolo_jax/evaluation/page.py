@@ -15,7 +15,7 @@ from yolo_jax.inference import Found
 from yolo_jax.inference.results import as_data_address
 
 WORST_IMAGES, PICTURE_SIDE = 12, 640
-MOST_CONFUSED = 40  # classes in the matrix
+MOST_CONFUSED = 32  # classes in the matrix
 
 
 def render(split: Split, found: Sequence[Found], metrics: dict[str, Any], *, weights: str, settings: Any) -> bytes:

@@ -44,7 +44,7 @@ class Result:
         # A classifier's best class is a box round the whole image.
         rows = zip(getattr(self, "boxes", [whole(image)]), self.labels, self.names, self.scores, strict=False)
         marks = [Mark(box, label, name, f"{score:.2f}") for box, label, name, score in rows]
-        return draw(image, reversed(marks), long_side, font)
+        return draw(image, marks, long_side, font)
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds no pixels."""

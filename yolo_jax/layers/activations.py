@@ -1,4 +1,8 @@
-"""Activations, by name."""
+"""Activations, by name.
+
+A derivative takes its exponential again, in a form that XLA won't merge with the first. That one would otherwise stay
+in memory until the backward pass.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,24 +16,20 @@ MISH_IS_LINEAR = 20.0  # beyond this, in float32
 
 @jax.custom_jvp
 def mish(x: Array) -> Array:
-    """x·tanh(softplus x) (Misra, 2019). One exponential gives both the value and the derivative."""
-    return _mish_and_slope(jnp.asarray(x, jnp.result_type(x, 1.0)))[0]
-
-
-def _mish_and_slope(x: Array) -> tuple[Array, Array]:
-    capped = jnp.minimum(x, MISH_IS_LINEAR).astype(jnp.promote_types(x.dtype, jnp.float32))
-    e = jnp.exp(capped)
+    """x·tanh(softplus x) (Misra, 2019), from one exponential."""
+    x = jnp.asarray(x, jnp.result_type(x, 1.0))
+    e = jnp.exp(jnp.minimum(_widened(x), MISH_IS_LINEAR))
     n = e * (e + 2)
-    inverse = 1 / (n + 2)
-    gate = n * inverse  # tanh(softplus x)
-    slope = gate + capped * (4 * e * (e + 1) * inverse * inverse)
-    return (x * gate).astype(x.dtype), slope.astype(x.dtype)
+    return (x * (n / (n + 2))).astype(x.dtype)
 
 
 @mish.defjvp
 def _mish_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    value, slope = _mish_and_slope(*primals)
-    return value, slope * tangents[0]
+    x = jnp.minimum(_widened(primals[0]), MISH_IS_LINEAR)
+    e = jnp.exp(x - 1) * jnp.e
+    n = e * (e + 2)
+    slope = (n * (n + 2) + 4 * x * e * (e + 1)) / (n + 2) ** 2
+    return mish(*primals), slope.astype(tangents[0].dtype) * tangents[0]
 
 
 @jax.custom_jvp
@@ -40,10 +40,13 @@ def silu(x: Array) -> Array:
 
 @silu.defjvp
 def _silu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    # σ again, in a form that XLA won't merge with the first: that would keep it in memory until the backward pass.
-    x = primals[0].astype(jnp.promote_types(primals[0].dtype, jnp.float32))
+    x = _widened(primals[0])
     gate = (1 + jnp.tanh(x / 2)) / 2
     return silu(*primals), (gate * (1 + x * (1 - gate))).astype(tangents[0].dtype) * tangents[0]
+
+
+def _widened(x: Array) -> Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {

@@ -43,7 +43,7 @@ class DenseNet121(Backbone):
         x, stages = max_pool(self.stem(images, 64, 7, train=train), 3, 2), []
         for stage, layers in enumerate([6, 12, 24, 16], start=1):
             if stage > 1:  # the pool and the 1×1 conv commute
-                pooled = x.reshape(len(x), x.shape[1] // 2, 2, x.shape[2] // 2, 2, -1).mean(axis=(2, 4))
+                pooled = x.reshape(x.shape[0], x.shape[1] // 2, 2, x.shape[2] // 2, 2, -1).mean(axis=(2, 4))
                 x = BareConv(self.wide(32 << stage), 1, name=f"down{stage}")(pooled)
             block = DenseBlock(self.deep(layers), self.wide(32), self.style, name=f"stage{stage}")
             if self.partial:
