@@ -104,7 +104,7 @@ class Benchmark:
         note = f"{_boxes(turns, 'ours', 'peer')}; {self._share(flops, times['ours'])}"
         yield Row("Files to detections, Python, ms an image", 2, {"ours": times["ours"], **peers}, note)
         beside_onnx = {"ours": times["ours"], "peer": times["onnx"]}
-        yield Row("… beside ONNX Runtime", 1, beside_onnx, _boxes(turns, "ours", "onnx"))
+        yield Row("… beside ONNX Runtime", self._on_cpu(1), beside_onnx, _boxes(turns, "ours", "onnx"))
         yield Row("… one image at a time", 1.3, {"ours": times["single"], **peers}, self._share(flops, times["single"]))
 
     def evaluation(self) -> Iterator[Row]:
@@ -167,10 +167,11 @@ class Benchmark:
         rows = [[list(map(float, line.split())) for line in file.read_text().splitlines()] for file in files]
         given = {"weights": self.weights, "size": 640}
         given["labels"] = [list(itertools.chain(*rows[start::16])) for start in range(16)]
-        turns = take_turns(
-            {"ours": OURS.doing("loss", **given), "peer": self.yolov5.doing("loss", **given)}, self.rounds
-        )
-        yield Row("Loss and gradient, ms", 3, _times(turns), "loss {:.4f} and {:.4f}".format(*_results(turns)))
+        workers = {"ours": OURS.doing("loss", **given), "peer": self.yolov5.doing("loss", **given)}
+        turns = take_turns(workers | {"in place": OURS.doing("loss", **given, in_place=True)}, self.rounds)
+        times = _times(turns)
+        yield Row("Loss and gradient, ms", 3, times, "loss {:.4f} and {:.4f}".format(*_results(turns)))
+        yield Row("… with our gradient written over the outputs", None, times | {"ours": times["in place"]})
 
     def nms(self) -> Iterator[Row]:
         for score, iou, max_boxes, multi_label in [(0.001, 0.6, 300, True), (0.25, 0.45, 1000, False)]:
@@ -181,7 +182,7 @@ class Benchmark:
             yield Row(f"NMS at {score}, ms an image", 2, _times(turns), "{} and {} boxes".format(*_results(turns)))
 
     def darknet(self) -> Iterator[Row]:
-        for name, size, target in [("yolov4-tiny", 416, 1.3), ("yolo-fastest-1.1", 320, None)]:
+        for name, size, target in [("yolov4-tiny", 416, self._on_cpu(1.3)), ("yolo-fastest-1.1", 320, None)]:
             given = {"weights": SHARED / f"weights/{name}.weights", "cfg": SHARED / f"darknet/{name}.cfg"}
             given |= {"folder": PHOTOS, "image_size": size, "iou": 0.45}
             workers = {
@@ -191,6 +192,10 @@ class Benchmark:
             turns, flops = take_turns(workers, self.rounds), OURS.answer("arithmetic", **given)
             note = f"{_boxes(turns, 'ours', 'peer')}; {self._share(flops, _times(turns)['ours'])}"
             yield Row(f"{name}, {size} px, beside OpenCV DNN, ms an image", target, _times(turns), note)
+
+    def _on_cpu(self, target: float) -> float | None:
+        """For a peer that uses no other device."""
+        return target if self.device["platform"] == "cpu" else None
 
     def _peers(self, work: str, **given: object) -> dict:
         return {"peer": self.yolov5.doing(work, **given), "tuned": self.yolov5.doing(work, **given, tuned=True)}

@@ -1,12 +1,15 @@
 """How XLA is asked to compile. Options go with each program, so no setting of the process changes."""
 
 import functools
+import logging
 import os
 import pathlib
 from collections.abc import Callable
 from typing import Any
 
 import jax
+
+logger = logging.getLogger(__name__)
 
 # Level 3 unrolls a loop over 16 or 32 channels, and then vectorises across pixels, which is three times slower.
 # Level 2 also compiles in two thirds of the time.
@@ -39,7 +42,8 @@ class Recompiled:
     def __call__(self, *arguments: Any) -> Any:
         leaves, structure = jax.tree.flatten(arguments)
         if (signature := (structure, *map(jax.typeof, leaves))) not in self._compiled:
-            if spare_memory_maps():
+            if spare_memory_maps() and self._compiled:
+                logger.info("Linux limits memory maps, so the steps compiled so far were freed, and may compile again.")
                 self._compiled.clear()
             mapped = self.mapped
             self._compiled[signature] = mapped.lower(*arguments).compile(self._options) if self._options else mapped

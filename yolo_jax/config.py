@@ -275,7 +275,9 @@ class Inference(Suppression):
 
     nms: Annotated[Nms | None, "plain, diou, soft or soft-linear (default: the model's own)"] = None  # type: ignore[assignment]
     diou_exponent: Annotated[Positive | None, "of DIoU's distance penalty (default: the model's own, or 1)"] = None  # type: ignore[assignment]
-    classes: Annotated[tuple[str | int, ...] | None, "keep only these, by name or by number (default: all)"] = None  # type: ignore[assignment]
+    classes: Annotated[
+        Annotated[tuple[str | int, ...], MinLen(1)] | None, "keep only these, by name or by number (default: all)"
+    ] = None  # type: ignore[assignment]
     image_size: Annotated[ImageSize | None, "the input's long side (default: the model's own)"] = None
     square: Annotated[bool, "pad every image to a square, not to the nearest of five shapes"] = False
     batch_size: Annotated[Count | None, "images per call (default: 1 on a CPU, otherwise 32)"] = None

@@ -1,7 +1,7 @@
 """The works in yolo_jax, as a user's program would do them: with no setting of JAX or of the environment."""
 
 import dataclasses
-import itertools
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 from serving import Work, photos, serve
 
 import yolo_jax
+from yolo_jax.compiling import compiler_options
 from yolo_jax.config import EVALUATION, Suppression
 from yolo_jax.data.fitting import letterbox
 from yolo_jax.data.images import decode_image
@@ -41,7 +42,7 @@ def hardware() -> Work:
 def arithmetic(weights: str, folder: str, **settings: Any) -> Work:
     """The network's mean GFLOPs for the images, at the shapes that they are padded to."""
     detector = yolo_jax.load(weights, **settings)
-    shapes = [detector.fit(decode_image(open(path, "rb").read(), path))[0].shape for path in photos(folder)]  # noqa: SIM115
+    shapes = [detector.fit(decode_image(Path(path).read_bytes(), path))[0].shape for path in photos(folder)]
     network = jax.jit(lambda images: detector.model.apply(detector.variables, images, train=False))
     flops = {shape: count_flops(network.trace(np.zeros((1, *shape), np.float32)).jaxpr.jaxpr) for shape in set(shapes)}
     return lambda: (1, np.mean([flops[shape] for shape in shapes]) / 1e9)
@@ -63,11 +64,11 @@ def score(weights: str, data: str) -> Work:
 
 def feed(data: str, size: int) -> Work:
     split = open_dataset(data).for_evaluation()
-    stream = Loader(split, Sampler(label_counts(split), 16, seed=0), size).stream(0, 10**6)
-    return lambda: (sum(batch.positions.size for batch in itertools.islice(stream, 30)), None)
+    loader = Loader(split, Sampler(label_counts(split), 16, seed=0), size)
+    return lambda: (sum(batch.positions.size for batch in loader.stream(0, 30)), None)
 
 
-def loss(weights: str, labels: list[list[list[float]]], size: int) -> Work:
+def loss(weights: str, labels: list[list[list[float]]], size: int, in_place: bool = False) -> Work:
     """`labels` has each image's rows of class, x, y, width and height. All the outputs are 0."""
     detector, capacity = yolo_jax.load(weights), 32 * -(-max(map(len, labels)) // 32)
     rows = np.array([each + [[-1] * 5] * (capacity - len(each)) for each in labels], np.float32)
@@ -76,17 +77,27 @@ def loss(weights: str, labels: list[list[list[float]]], size: int) -> Work:
     images = jax.ShapeDtypeStruct((len(labels), size, size, 3), float)
     shapes = jax.eval_shape(lambda images: detector.model.apply(detector.variables, images, train=False), images)
     levels = jax.tree.map(lambda each: jnp.zeros(each.shape), shapes)
-    differentiated = jax.jit(jax.value_and_grad(lambda *given: sum(reduce_terms(Yolov5Loss()(*given)).values())))
-    return lambda: (5, [float(jax.block_until_ready(differentiated(levels, truths))[0]) for _ in range(5)][0])  # noqa: RUF015
+    total = jax.value_and_grad(lambda *given: sum(reduce_terms(Yolov5Loss()(*given)).values()))
+    differentiated = jax.jit(total, donate_argnums=0 if in_place else (), compiler_options=compiler_options())
+
+    def once() -> float:
+        nonlocal levels
+        value, gradient = jax.block_until_ready(differentiated(levels, truths))
+        levels = gradient if in_place else levels  # it is all but zero, too
+        return float(value)
+
+    return lambda: (5, max(once() for _ in range(5)))
 
 
 def suppress(weights: str, folder: str, images: int, **settings: Any) -> Work:
     """From the head's raw outputs, so this also decodes, which the peer has done beforehand."""
     detector = yolo_jax.load(weights, precision="float32")
     network = jax.jit(lambda variables, image: detector.model.apply(variables, image[None] / 255, train=False))
-    pixels = (decode_image(open(path, "rb").read(), path) for path in photos(folder)[:images])  # noqa: SIM115
+    pixels = (decode_image(Path(path).read_bytes(), path) for path in photos(folder)[:images])
     outputs = [network(detector.variables, letterbox(image, (640, 640))[0]) for image in pixels]
-    nms = jax.jit(lambda levels: detect(levels, Suppression(**settings)))
+    nms = jax.jit(
+        lambda levels: detect(levels, Suppression(**settings)), compiler_options=compiler_options(wide_vectors=True)
+    )
     return lambda: (5 * images, sum(int(np.asarray(nms(levels).valid).sum()) for levels in 5 * outputs) // 5)
 
 

@@ -24,8 +24,8 @@ HYPERPARAMETERS = yaml.safe_load((PACKAGE / "data/hyps/hyp.scratch-low.yaml").re
 
 
 def versions() -> Work:
-    names = "yolov5", "torch", "onnxruntime"
-    return lambda: (1, ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names) + f" on {DEVICE}")
+    yolo, runtime = map(importlib.metadata.version, ("yolov5", "onnxruntime"))
+    return lambda: (1, f"yolov5 {yolo} with torch {torch.__version__} on {DEVICE}, ONNX Runtime {runtime} on cpu")
 
 
 def new_model(size: str, classes: int, out: str) -> Work:
@@ -69,7 +69,7 @@ def loss(weights: str, labels: list[list[list[float]]], size: int) -> Work:
         torch.autograd.grad(total, outputs)
         return total.item() / len(labels)
 
-    return lambda: (5, [once() for _ in range(5)][0])  # noqa: RUF015
+    return lambda: (5, max(once() for _ in range(5)))
 
 
 def suppress(weights: str, folder: str, images: int, score: float, iou: float, **settings: Any) -> Work:

@@ -37,7 +37,7 @@ def test_predict_writes_a_line_for_each_image_and_goes_on_past_a_bad_one(shared,
     assert dog.keys() == {"image", "width", "height", "boxes", "scores", "labels", "names"}
     assert (dog["width"], dog["height"]) == (768, 576)
     assert dog["boxes"][dog["names"].index("dog")] == pytest.approx([130, 220, 310, 545], abs=25)
-    assert [path.name for path in (tmp_path / "pictures").iterdir()] == ["000002-dog.jpg"]
+    assert [path.name[:4] for path in (tmp_path / "pictures").iterdir()] == ["dog-"]
 
 
 def test_a_mistyped_source_leaves_earlier_results_alone(yolov5n, tmp_path):

@@ -87,7 +87,7 @@ def test_results_have_the_datasets_own_ids_and_score_alike_in_pycocotools(tmp_pa
 
     weights, labels, results = write_darknet(tmp_path), tmp_path / "val.json", tmp_path / "results.json"
     cv2.imwrite(tmp_path / "a.png", np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8))
-    document = {"images": [{"id": 77, "file_name": "a.png", "width": 64, "height": 64}], "annotations": [], "info": {}}
+    document = {"images": [{"id": 77, "file_name": "a.png", "width": 64, "height": 64}], "info": {}}
     document["categories"] = [{"id": 90, "name": "p"}, {"id": 4, "name": "q"}]
     labels.write_text(json.dumps(document))
     assert evaluate("--coco-json", results) == 0  # with no labels, as a test split has

@@ -76,3 +76,7 @@ def test_labels_read_back_as_a_dataset_and_none_replaces_another(tmp_path, capsy
     (tmp_path / "labels/a/x.txt").write_text("corrected")
     assert main(command) == 0 and "1 files" in capsys.readouterr().err
     assert (tmp_path / "labels/a/x.txt").read_text() == "corrected"
+
+    cv2.imwrite(tmp_path / "images/a/x.jpg", IMAGE[::-1])  # which sorts before the others of its name
+    assert main(command) == 0 and len(list((tmp_path / "pictures").iterdir())) == 5
+    assert (tmp_path / "labels/a/x.txt").read_text() == "corrected" != (tmp_path / "labels/a/x.jpg.txt").read_text()

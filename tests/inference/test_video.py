@@ -1,6 +1,7 @@
 import json
 import shutil
 import tracemalloc
+from fractions import Fraction
 
 import av
 import cv2
@@ -12,19 +13,25 @@ import yolo_jax
 from yolo_jax.bulk.parts import PartWriter
 from yolo_jax.cli import main
 from yolo_jax.data.video import frames
-from yolo_jax.errors import Stopped
+from yolo_jax.errors import Stopped, UserError
 
 PICTURE = cv2.resize(np.random.default_rng(0).integers(0, 256, (3, 4, 3), np.uint8), (128, 96))
 
 
-def write_video(path, count, degrees=0, mirrored=False, codec="h264", **options):
+def write_video(path, count, degrees=0, mirrored=False, codec="h264", seconds_of_sound=0, **options):
     with av.open(str(path), "w", options=options) as file:
         stream = file.add_stream(codec, 25, width=128, height=96)
+        stream.codec_context.sample_aspect_ratio = Fraction(4, 3)
+        sound = file.add_stream("ac3", 32000) if seconds_of_sound else None
         if degrees or mirrored:
             stream.set_display_rotation(degrees, hflip=mirrored)
         for number in range(count):
             file.mux(stream.encode(av.VideoFrame.from_ndarray(np.roll(PICTURE, number, axis=1), "rgb24")))
         file.mux(stream.encode())
+        if sound:
+            silence = av.AudioFrame.from_ndarray(np.zeros((2, 32000 * seconds_of_sound), np.float32), "fltp")
+            silence.sample_rate, silence.pts = 32000, 0
+            file.mux(sound.encode(silence) + sound.encode())
     return path
 
 
@@ -52,11 +59,22 @@ def test_frames_come_upright(tmp_path, degrees, mirrored):
         assert np.abs(frame.pixels - cv2.VideoCapture(tmp_path / "a.mp4").read()[1][..., ::-1].astype(int)).mean() < 5
 
 
-@pytest.mark.parametrize(("suffix", "codec"), [(".MOV", "h264"), (".mkv", "h264"), (".avi", "mpeg4"), (".mts", "h264")])
+@pytest.mark.parametrize(
+    ("suffix", "codec"), [(".MOV", "h264"), (".mkv", "h264"), (".avi", "mpeg4"), (".avi", "h264"), (".mts", "h264")]
+)
 def test_each_frame_has_its_number_and_time(tmp_path, suffix, codec):
     found = list(frames(str(write_video(tmp_path / f"a{suffix}", 30, codec=codec))))
     assert [(each.number, each.is_last) for each in found] == [(number, number == 29) for number in range(30)]
     assert [each.time for each in found] == pytest.approx(np.arange(30) / 25, abs=1e-3)
+
+
+@pytest.mark.parametrize("suffix", [".mkv", ".avi"])
+def test_a_video_that_was_cut_short_is_told_from_one_whose_sound_goes_on(tmp_path, suffix):
+    path = write_video(tmp_path / f"a{suffix}", 100, codec="mpeg4", seconds_of_sound=6)
+    assert len(list(frames(str(path)))) == 100
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 3])
+    with pytest.raises(UserError, match=r"cut short|not a readable"):
+        list(frames(str(path)))
 
 
 def test_a_video_gives_what_its_frames_give(weights, tmp_path):
@@ -64,6 +82,8 @@ def test_a_video_gives_what_its_frames_give(weights, tmp_path):
     found, apart = list(detector.predict(path)), detector.predict([each.pixels for each in frames(str(path))])
     assert_close([each.boxes for each in found], [each.boxes for each in apart], 0)
     assert (found[5].frame, found[5].time, found[5].width, found[5].draw().size) == (5, 0.2, 96, (96, 128))
+    for number in (1, 2, 2, 4, 0):
+        assert found[number].draw() == found[number].draw(list(frames(str(path)))[number].pixels)
 
 
 def test_2000_frames_take_no_more_memory_than_200(predict, tmp_path):
@@ -93,8 +113,9 @@ def test_videos_and_images_share_a_job_and_a_bad_video_gets_a_line(predict, tmp_
     lines = predict(folder, "--draw", "--txt", status=1)
     assert [(line.get("frame"), line.get("time")) for line in lines[:4]] == [(0, 0), (1, 0.04), (2, 0.08), (None, None)]
     assert lines[4]["frame"] == 0 and "b.mp4" in lines[-2]["error"] and "not a readable video" in lines[-1]["error"]
-    drawn = list(frames(str(tmp_path / "out/pictures/000001-a.mp4")))
+    drawn = list(frames(str(*tmp_path.glob("out/pictures/a-*.mp4"))))
     assert [(each.time, each.pixels.shape) for each in drawn] == [(time, (128, 96, 3)) for time in (0, 0.04, 0.08)]
+    assert drawn[0].pixel_aspect == Fraction(3, 4)
     assert {"a.txt", "a_000002.txt"} < {path.name for path in (tmp_path / "out/labels").iterdir()}
 
     (folder / "b.mp4").write_bytes(whole)

@@ -4,6 +4,7 @@ import pytest
 from samples import assert_close
 
 from yolo_jax.layers import (
+    ACTIVATIONS,
     BatchNorm,
     ConvBlock,
     Dropout,
@@ -131,3 +132,10 @@ def test_dropout_keeps_the_mean_and_is_the_same_on_any_number_of_devices():
     np.testing.assert_array_equal(spread(x.reshape(4, 2, 16, 16, 8)).reshape(x.shape), whole)
     assert (whole == 0).mean() == pytest.approx(0.25, abs=0.02) and whole.mean() == pytest.approx(1, abs=0.02)
     assert not np.array_equal(whole[0], whole[1]) and np.array_equal(Dropout(0.25).apply({}, x, train=False), x)
+
+
+@pytest.mark.parametrize(("name", "plain"), [("silu", jax.nn.silu), ("mish", jax.nn.mish)])
+def test_an_activations_own_derivative_is_autodiffs(name, plain):
+    x = np.linspace(-100, 100, 2001, dtype=np.float32)
+    assert_close(*(jax.vmap(jax.value_and_grad(each))(x) for each in (ACTIVATIONS[name], plain)), 1e-5)
+    assert jax.grad(ACTIVATIONS[name])(1.0) == pytest.approx(jax.grad(plain)(1.0), rel=1e-5)

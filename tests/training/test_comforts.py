@@ -13,8 +13,9 @@ from yolo_jax.cli import main
 from yolo_jax.errors import UserError
 from yolo_jax.models import ModelSpec, build_model
 from yolo_jax.training.detection import DetectionTask
-from yolo_jax.training.freezing import as_in_inference
+from yolo_jax.training.freezing import as_in_inference, frozen_parts
 from yolo_jax.weights import read_weights, save_model
+from yolo_jax.weights.shapes import variable_shapes
 
 
 def test_a_frozen_run_that_stops_early_and_goes_on(shapes, tmp_path, monkeypatch):
@@ -50,7 +51,9 @@ def test_a_frozen_part_runs_as_in_inference_and_the_rest_does_not():
 
 
 def test_a_cfgs_backbone_is_what_its_outputs_share_and_none_is_frozen_at_random(shapes, tmp_path):
-    assert build_model(ModelSpec.from_cfg(SMALL_CFG, "")).backbone_parts == tuple(f"layer{n}" for n in range(5))
+    model, config = build_model(ModelSpec.from_cfg(SMALL_CFG, "")), yolo_jax.Config(freeze="backbone")
+    assert frozen_parts(config, model, loaded := variable_shapes(model)) == ("layer0", "layer2", "layer3")
+    assert frozen_parts(config, model, [name for name in loaded if "layer3" not in name]) == ("layer0", "layer2")
     with pytest.raises(UserError, match="random values"):
         yolo_jax.train({"data": shapes, "freeze": "backbone", "out": tmp_path}, model=three_convs)
 

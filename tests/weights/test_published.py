@@ -1,6 +1,7 @@
 import contextlib
 import http.server
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -44,6 +45,7 @@ def server(shared, tmp_path, monkeypatch):
 
 
 def test_a_name_is_downloaded_once_with_progress_and_its_licence(server, yolov5n, capsys):
+    Path("yolov5n").mkdir()  # a folder that holds no run
     assert yolo_jax.load("yolov5n").identity() == yolo_jax.load(yolov5n).identity()
     assert "GPL-3.0" in (shown := capsys.readouterr().err) and "100%" in shown
     assert main(["summary", "--weights", "yolov5n.pt"]) == 0 and server.requests == 1
@@ -57,6 +59,11 @@ def test_darknets_weights_come_with_their_layers_and_names(server, shared):
     np.testing.assert_equal(named.variables, own.variables)
     assert (named.spec.classes[16], named.spec.image_size, named.spec.resize) == ("dog", 416, "stretch")
     assert choose_config(None, {"weights": "yolov4-tiny"}).model.family == "yolov4-tiny"
+    cfg = (shared / "darknet/yolov4-tiny.cfg").read_text()
+    Path("mine.cfg").write_text(cfg.replace("classes=80", "classes=3").replace("filters=255", "filters=24"))
+    assert choose_config(None, {"weights": "yolov4-tiny", "cfg": "mine.cfg"}).model.family == "cfg"
+    with pytest.raises(UserError, match="would hide"):
+        yolo_jax.train({"weights": "yolov4-tiny", "out": "yolov4-tiny", "data": "any"})
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,8 @@ import contextlib
 import itertools
 import json
 import logging
-import pathlib
 import sqlite3
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from etils import epath
@@ -16,8 +14,16 @@ from tqdm import tqdm
 
 from yolo_jax import hosts
 from yolo_jax.bulk.labels import write_labels
-from yolo_jax.bulk.ledger import Ledger, key_of, needing_temporary_space, whole_path
-from yolo_jax.bulk.parts import PROGRESS, Entry, PartWriter, part_names, read_parts
+from yolo_jax.bulk.ledger import Ledger, key_of, whole_path
+from yolo_jax.bulk.parts import (
+    PROGRESS,
+    Entry,
+    PartWriter,
+    needing_temporary_space,
+    part_names,
+    read_parts,
+    write_lines,
+)
 from yolo_jax.bulk.pictures import Answer, drawing
 from yolo_jax.data.video import Frame
 from yolo_jax.errors import UserError
@@ -31,7 +37,7 @@ from yolo_jax.storage import Claim, absolute, digest, names_in, read_content, to
 
 logger = logging.getLogger(__name__)
 
-RESULT, PICTURES, LABELS, JOB = "detections.jsonl", "pictures", "labels", f"{PROGRESS}/job.json"
+RESULT, PICTURES, JOB = "detections.jsonl", "pictures", f"{PROGRESS}/job.json"
 
 
 def predict_to_folder(
@@ -63,7 +69,7 @@ def predict_to_folder(
             claim = cleanup.enter_context(Claim(folder))
             if is_first:
                 claim.write(JOB, json.dumps(job).encode())
-                _write_lines(claim, _left(claim), (f"[{position}, {address}]" for position, address in ledger.left()))
+                write_lines(claim, _left(claim), ledger.left())
             left = hosts.gather(ledger.count_images() - ledger.count_done() if is_first else 0, "the images")[0]
             parts, share = PartWriter(claim, _mark(job)), slice(hosts.index(), None, hosts.count())
         with StopRequest() as request, parts, (folder / _left(claim)).open("rb") as file:
@@ -79,7 +85,7 @@ def predict_to_folder(
             hosts.gather(None, "the last image")
             counts = _finish(ledger, claim, _mark(job)) if is_first else (0, 0)
             if txt and is_first:
-                write_labels(folder / LABELS, ledger.lines, model.classes)
+                write_labels(claim, ledger, sources, model.classes)
             return hosts.gather(counts, "the result")[0]
 
 
@@ -122,20 +128,19 @@ def _enter_earlier(ledger: Ledger, folder: epath.Path, job: dict[str, Any], *, d
 
 
 def _predict(
-    model: Predictor[Any], numbered: Iterator[Any], pictures: epath.Path | None, font: str | None
+    model: Predictor[Any], addressed: Iterator[Any], pictures: epath.Path | None, font: str | None
 ) -> Iterator[Entry]:
     waiting: collections.deque[Answer] = collections.deque()
 
     def images() -> Iterator[Source]:
-        for position, fields in numbered:
+        for fields in addressed:
             for number, image in enumerate(images_at(address := Address(*fields))):
                 frame = image if isinstance(image, Frame) else None
-                pixels = frame.pixels if frame and pictures else None
-                waiting.append(Answer(position, address, number, not frame or frame.is_last, pixels))
+                waiting.append(Answer(address, number, not frame or frame.is_last, frame if pictures else None))
                 yield image
 
     answers: Iterator[Answer] = (waiting.popleft()._replace(result=result) for result in model.try_predict(images()))
-    for _, address, frame, is_last, _, result in drawing(answers, pictures, font) if pictures else answers:
+    for address, frame, is_last, _, result in drawing(answers, pictures, font) if pictures else answers:
         if failed := isinstance(result, Unreadable):
             logger.warning("%s", result.error)
         yield Entry(
@@ -149,7 +154,7 @@ def _finish(ledger: Ledger, claim: Claim, mark: str) -> tuple[int, int]:
     ledger.drop_unfinished()
     if missing := ledger.count_images() - ledger.count_done():
         raise UserError(f"The lines of {missing} images are gone from {claim.folder / PROGRESS}. Run this again.")
-    _write_lines(claim, RESULT, ledger.lines())
+    write_lines(claim, RESULT, (line for _, line in ledger.keyed_lines()))
     lists = [name for name in names_in(claim.folder / PROGRESS) if name.endswith(".left")]
     claim.check()
     for name in lists:
@@ -160,10 +165,3 @@ def _finish(ledger: Ledger, claim: Claim, mark: str) -> tuple[int, int]:
 
 def _left(claim: Claim) -> str:
     return f"{PROGRESS}/{claim.token}.left"
-
-
-def _write_lines(claim: Claim, name: str, lines: Iterable[str]) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        with needing_temporary_space(OSError), open(draft := pathlib.Path(folder, "lines"), "w") as file:
-            file.writelines(f"{line}\n" for line in lines)
-        claim.write(name, draft)

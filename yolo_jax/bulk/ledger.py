@@ -1,6 +1,5 @@
 """Which images a job has, and the line of each that is done. It is a temporary database, so memory stays flat."""
 
-import contextlib
 import dataclasses
 import json
 import os
@@ -8,7 +7,6 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 
 from yolo_jax.bulk.parts import Entry
-from yolo_jax.errors import UserError
 from yolo_jax.inference.addresses import Address
 from yolo_jax.storage import is_remote
 
@@ -38,13 +36,15 @@ class Ledger:
         unfinished = "SELECT position FROM lines GROUP BY 1 HAVING NOT MAX(is_last) OR COUNT(*) <= MAX(frame)"
         self._database.execute(f"DELETE FROM lines WHERE position IN ({unfinished})")
 
-    def left(self) -> Iterator[tuple[int, str]]:
-        """The position, from 1, and the address, as JSON, of each image or video that has no line."""
-        query = "SELECT position, address FROM images WHERE position NOT IN (SELECT position FROM lines) ORDER BY 1"
-        return self._database.execute(query)
+    def left(self) -> Iterator[str]:
+        """The address, as JSON, of each image or video that has no line."""
+        query = "SELECT address FROM images WHERE position NOT IN (SELECT position FROM lines) ORDER BY position"
+        return (address for (address,) in self._database.execute(query))
 
-    def lines(self) -> Iterator[str]:
-        return (line for (line,) in self._database.execute("SELECT line FROM lines ORDER BY position, frame"))
+    def keyed_lines(self) -> Iterator[tuple[str, str]]:
+        return self._database.execute(
+            "SELECT key, line FROM lines JOIN images USING (position) ORDER BY position, frame"
+        )
 
     def count_images(self) -> int:
         return self._count("images")
@@ -63,16 +63,6 @@ class Ledger:
 
     def _count(self, rows: str) -> int:
         return self._database.execute(f"SELECT COUNT(*) FROM {rows}").fetchone()[0]
-
-
-@contextlib.contextmanager
-def needing_temporary_space(kind: type[Exception]) -> Iterator[None]:
-    try:
-        yield
-    except kind as error:
-        raise UserError(
-            f"A temporary file can't be written: {error}. Set TMPDIR to a folder with more room."
-        ) from error
 
 
 def whole_path(address: Address) -> str:

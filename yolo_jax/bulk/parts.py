@@ -1,7 +1,10 @@
 """What a job has finished, in small files that are written once: a bucket has no append."""
 
+import contextlib
 import gzip
 import json
+import pathlib
+import tempfile
 import time
 import zlib
 from collections.abc import Iterable, Iterator
@@ -10,6 +13,7 @@ from typing import NamedTuple, Self
 from etils import epath
 
 from yolo_jax import hosts
+from yolo_jax.errors import UserError
 from yolo_jax.storage import Claim, is_remote, names_in, read_content
 from yolo_jax.threads import Writer, map_ahead
 
@@ -71,3 +75,20 @@ def read_parts(folder: epath.Path, names: Iterable[str]) -> Iterator[Entry]:
         except (OSError, EOFError, ValueError, zlib.error):
             continue
         yield from map(Entry._make, entries)
+
+
+def write_lines(claim: Claim, name: str, lines: Iterable[str]) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        with needing_temporary_space(OSError), open(draft := pathlib.Path(folder, "lines"), "w") as file:
+            file.writelines(f"{line}\n" for line in lines)
+        claim.write(name, draft)
+
+
+@contextlib.contextmanager
+def needing_temporary_space(kind: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except kind as error:
+        raise UserError(
+            f"A temporary file can't be written: {error}. Set TMPDIR to a folder with more room."
+        ) from error

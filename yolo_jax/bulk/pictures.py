@@ -1,5 +1,7 @@
-"""A job's drawn pictures and videos. Each is named by its source's position, so none replaces another."""
+"""A job's drawn pictures and videos. Each name has a digest of its source's place, so none replaces another."""
 
+import dataclasses
+import hashlib
 import itertools
 import pathlib
 import tempfile
@@ -9,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from etils import epath
 
-from yolo_jax.data.video import VideoWriter
+from yolo_jax.bulk.ledger import key_of
+from yolo_jax.data.video import Frame, VideoWriter
 from yolo_jax.inference import Unreadable
 from yolo_jax.inference.addresses import Address
 from yolo_jax.inference.inputs import read_again
@@ -20,11 +23,10 @@ DRAWING_THREADS = 8
 
 
 class Answer(NamedTuple):
-    position: int  # of its source
     address: Address
-    frame: int
+    number: int  # of its frame
     is_last: bool  # of its source
-    pixels: Any  # of a frame that is to be drawn
+    frame: Frame | None  # if it is to be drawn
     result: Any = None
 
 
@@ -33,13 +35,15 @@ def drawing(answers: Iterator[Answer], folder: epath.Path, font: str | None) -> 
     from yolo_jax.report.pictures import save_picture  # slow to import, and rarely needed
 
     def path_of(answer: Answer, suffix: str) -> epath.Path:
-        return folder / f"{answer.position:06d}-{epath.Path(answer.result.image).stem[:60]}{suffix}"
+        place = hashlib.sha256(key_of(answer.address).encode()).hexdigest()[:12]
+        return folder / f"{epath.Path(answer.result.image).stem[:56]}-{place}{suffix}"
 
     def draw(answer: Answer) -> Answer:
         if isinstance(answer.result, Unreadable):
             return answer
-        if answer.pixels is not None:
-            return answer._replace(pixels=np.asarray(answer.result.draw(answer.pixels, font=font)))
+        if frame := answer.frame:
+            pixels = np.asarray(answer.result.draw(frame.pixels, font=font))
+            return answer._replace(frame=dataclasses.replace(frame, pixels=pixels))
         if not isinstance(image := read_again(answer.address), Unreadable):
             save_picture(path_of(answer, ".jpg"), answer.result.draw(image, font=font))
         return answer
@@ -47,12 +51,12 @@ def drawing(answers: Iterator[Answer], folder: epath.Path, font: str | None) -> 
     drawn = map_ahead(draw, answers, DRAWING_THREADS)
     for first in drawn:
         last = first
-        if first.pixels is not None:
+        if first.frame:
             with tempfile.TemporaryDirectory() as temporary:
-                with VideoWriter(draft := pathlib.Path(temporary, "draft.mp4")) as video:
+                with VideoWriter(draft := pathlib.Path(temporary, "draft.mp4"), first.frame.pixel_aspect) as video:
                     for last in itertools.chain([first], drawn):
-                        if last.pixels is not None:
-                            video.add(last.pixels, last.result.time)
+                        if last.frame:
+                            video.add(last.frame.pixels, last.frame.time)
                         if last.is_last:
                             break
                         yield last

@@ -59,6 +59,7 @@ def _score(arguments: argparse.Namespace) -> None:
     dataset = opener(arguments.data, arguments.data_dir)
     unscored = bool(arguments.coco_json and not (arguments.json or arguments.report))  # a test split has no labels
     split = dataset.for_evaluation(arguments.split, labelled=not unscored)
+    split = dataclasses.replace(split, classes=split.classes or model.classes)
     if not unscored:
         check_scorable(split)
     for written in filter(None, (arguments.json, arguments.coco_json, arguments.report)):

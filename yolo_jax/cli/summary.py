@@ -3,6 +3,7 @@
 import argparse
 
 from yolo_jax.cli.flags import add_weights
+from yolo_jax.config import Inference
 from yolo_jax.errors import UserError
 
 
@@ -13,20 +14,28 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.config and (arguments.weights or arguments.cfg):
+        raise UserError("--config names a model, and so do --weights and --cfg. Leave it out.")
+
     from yolo_jax.data.classes import COCO_NAMES
     from yolo_jax.models import build_model
     from yolo_jax.models.cost import costs
+    from yolo_jax.recipes import load_config, validate
     from yolo_jax.report.progress import describe_costs
-    from yolo_jax.training.origin import choose_config, model_spec, read_origin
+    from yolo_jax.training.origin import model_spec, read_origin
+    from yolo_jax.weights import read_weights
+    from yolo_jax.weights.darknet_files import read_cfg
 
-    given = {name: value for name in ("weights", "cfg", "names", "image_size") if (value := getattr(arguments, name))}
-    config = choose_config(arguments.config, given)
-    origin = read_origin(config)
-    described = origin.weights.spec if origin.weights else origin.described
-    if described and described.builder:
+    if arguments.weights:
+        spec = read_weights(arguments.weights, arguments.cfg, arguments.names).spec
+    elif arguments.cfg:
+        spec = read_cfg(arguments.cfg)
+    else:
+        config = load_config(arguments.config or "yolov5n")
+        spec = model_spec(config, COCO_NAMES, read_origin(config), None)
+    if spec.builder:
         raise UserError(f"{arguments.weights} was trained with your own model, which only your program can build.")
-    spec = model_spec(config, described.classes if described else COCO_NAMES, origin, None)
-    width, height = (described if described and described.cfg else spec).input_shape(config.image_size)
+    width, height = spec.input_shape(validate(Inference, {"image_size": arguments.image_size}, "settings").image_size)
     print(
         f"{len(spec.classes)} classes, {width} × {height} px\n{describe_costs(costs(build_model(spec), width, height))}"
     )

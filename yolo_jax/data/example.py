@@ -53,7 +53,7 @@ class Split:
     labels_at: str = ""  # for messages: where the labels were looked for
     prepared: bool = False  # a TFDS dataset, not loose files
     remote: bool = False  # in a bucket
-    class_ids: Sequence[int | str] = ()  # the dataset's own, where it has them
+    class_ids: Sequence[int | str | None] = ()  # its own, where it has them; None for a class of other splits only
 
     @property
     def readers(self) -> int:

@@ -50,7 +50,7 @@ def shrinkage(encoded: bytes, input_side: int) -> int:
 
     Any nearer, the decoder's smoothing would show in what a model sees, and in its AP.
     """
-    if (header := _header(encoded)) is None or header.format != "JPEG":
+    if (header := _header(encoded)) is None or header.format not in ("JPEG", "MPO"):
         return 1
     fits = (by for by in _SHRINKING if all(side % by == 0 and side >= 2 * by * input_side for side in header.size))
     return max(fits, default=1)

@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import math
 import pathlib
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
@@ -24,12 +26,31 @@ _TICK = Fraction(1, 90_000)
 _MISSING_SECONDS = 1  # before the end that a file states
 
 
+class Replay:
+    """A video's frames once more. Asked for in order, each is decoded once."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self._next = path, math.inf
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Replay, (self.path,)
+
+    def pixels(self, number: int) -> Pixels:
+        if number < self._next:
+            self._frames, self._next = _decoded(self.path), 0
+        frame, self._next = next(itertools.islice(self._frames, int(number - self._next), None), None), number + 1
+        if frame is None:
+            raise UserError(f"{self.path} has changed, and has no frame {number}.")
+        return frame[1]
+
+
 @dataclass(frozen=True)
 class Frame:
-    video: str
+    video: Replay
     number: int  # from 0
     time: float  # in seconds from the first
     pixels: Pixels  # upright
+    pixel_aspect: Fraction  # a pixel's width over its height
     is_last: bool
 
 
@@ -38,23 +59,23 @@ def is_video(path: str) -> bool:
 
 
 def frames(path: str) -> Iterator[Frame]:
-    """A video that is damaged or cut short gives the frames before that, and then a UserError."""
-    number, waiting, failure = 0, None, None
+    """A video that is seen to be damaged or cut short gives the frames before that, and then a UserError."""
+    video, number, waiting, failure = Replay(path), 0, None, None
     try:
         for following in _decoded(path):
             if waiting:
-                yield Frame(path, number, *waiting, is_last=False)
+                yield Frame(video, number, *waiting, is_last=False)
                 number += 1
             waiting = following
     except UserError as error:
         failure = error
     if waiting:
-        yield Frame(path, number, *waiting, is_last=not failure)
+        yield Frame(video, number, *waiting, is_last=not failure)
     if failure or not waiting:
         raise failure or UserError(f"{path}: this video has no frames. Replace or remove the file.")
 
 
-def _decoded(path: str) -> Iterator[tuple[float, Pixels]]:
+def _decoded(path: str) -> Iterator[tuple[float, Pixels, Fraction]]:
     import av
 
     try:
@@ -68,11 +89,15 @@ def _decoded(path: str) -> Iterator[tuple[float, Pixels]]:
             period, converter = 1 / float(video.guessed_rate or 25), av.video.reformatter.VideoReformatter()
             start, time = None, -period
             for frame in source.decode(video):
-                start = frame.time if start is None else start
-                stated = -1 if frame.time is None else frame.time - start
-                time = stated if stated > time and stated >= 0 else time + period
-                yield time, _upright(converter.reformat(frame, format="rgb24").to_ndarray(), frame)
-            reached = time + (float(frame.duration * frame.time_base) if start is not None else 0)
+                # An AVI's frames are stamped in the order of decoding.
+                stamp = frame.dts if source.format.name == "avi" else frame.pts
+                moment = None if stamp is None else float(stamp * video.time_base)
+                start = moment if start is None else start
+                stated = -math.inf if moment is None or start is None else moment - start
+                time = stated if stated > time + _TICK else time + period
+                pixels = converter.reformat(frame, format="rgb24").to_ndarray()
+                yield time, *_upright(pixels, video.sample_aspect_ratio or Fraction(1), frame)
+            reached = time + (float((frame.duration or 0) * video.time_base) if start is not None else 0)
             if time >= 0 and reached + period + _MISSING_SECONDS < (
                 length := _stated_seconds(source, video, start or 0)
             ):
@@ -85,31 +110,36 @@ def _decoded(path: str) -> Iterator[tuple[float, Pixels]]:
 
 def _stated_seconds(source: Any, stream: Any, start: float) -> float:
     """Sound may go on after the last picture, so the file's own length counts only if it has none."""
+    if source.format.name == "avi":  # FFmpeg scales its duration to the bytes that are there
+        return float(stream.frames * stream.time_base)
+    if tagged := re.fullmatch(r"(\d+):(\d+):([\d.]+)", stream.metadata.get("DURATION", "")):  # Matroska's
+        return sum(60**power * float(part) for power, part in enumerate(reversed(tagged.groups()))) - start
     if stream.duration:
         return float(stream.duration * stream.time_base)
     return (source.duration or 0) / 1e6 - start if len(source.streams) == 1 else 0
 
 
-def _upright(pixels: Any, frame: Any) -> Pixels:
+def _upright(pixels: Any, aspect: Fraction, frame: Any) -> tuple[Pixels, Fraction]:
     """The display matrix takes (x, y) to (a·x + c·y, b·x + d·y)."""
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
-        return pixels
+        return pixels, aspect
     a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
     if abs(b) > abs(a):
-        pixels, a, d = pixels.swapaxes(0, 1), c, b
-    return np.ascontiguousarray(pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1])
+        pixels, aspect, a, d = pixels.swapaxes(0, 1), 1 / aspect, c, b
+    return np.ascontiguousarray(pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]), aspect
 
 
 class VideoWriter:
     """H.264 in MP4, with each frame at its own time. It has the first frame's size, made even."""
 
-    def __init__(self, path: pathlib.Path) -> None:
+    def __init__(self, path: pathlib.Path, pixel_aspect: Fraction = Fraction(1)) -> None:
         import av
 
         self._file, self._frame = av.open(str(path), "w"), av.VideoFrame.from_ndarray
         self._stream: Any = self._file.add_stream("h264", options={"preset": "veryfast"})
         self._stream.time_base = self._stream.codec_context.time_base = _TICK
-        self._count = itertools.count()
+        self._stream.codec_context.sample_aspect_ratio = pixel_aspect
+        self._tick = -1
 
     def __enter__(self) -> Self:
         return self
@@ -120,8 +150,9 @@ class VideoWriter:
 
     def add(self, pixels: Pixels, time: float) -> None:
         even = np.pad(pixels, [(0, len(pixels) % 2), (0, pixels.shape[1] % 2), (0, 0)], "edge")
-        if not next(self._count):
+        if self._tick < 0:
             self._stream.height, self._stream.width = even.shape[:2]
         frame = self._frame(even, "rgb24")
-        frame.pts, frame.time_base = round(time / _TICK), _TICK
+        self._tick = max(round(time / _TICK), self._tick + 1)
+        frame.pts, frame.time_base = self._tick, _TICK
         self._file.mux(self._stream.encode(frame))

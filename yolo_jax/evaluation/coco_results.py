@@ -24,12 +24,12 @@ def encode_results(split: Split, found: Sequence[Found]) -> bytes:
             each.scores.astype(float).round(6).tolist(),
             strict=True,
         )
-        if label >= 0
+        if label >= 0 and categories[label] is not None
     ]
     return json.dumps(results).encode()
 
 
-def _category_ids(split: Split) -> Sequence[int | str]:
+def _category_ids(split: Split) -> Sequence[int | str | None]:
     """With none of its own, a dataset of COCO's 80 classes has COCO's, and any other its class numbers."""
     if split.class_ids:
         return split.class_ids

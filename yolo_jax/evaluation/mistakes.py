@@ -53,7 +53,7 @@ class Tradeoff(NamedTuple):
 def judge(annotation: Annotation, found: Found) -> Judged:
     """By COCO's rule: in order of score, a detection takes the free truth of its class that it overlaps most."""
     every = annotation.boxes * np.array([found.width, found.height] * 2, float)
-    overlaps = _overlaps(found.boxes, every, annotation.crowd) * (found.labels[:, None] == annotation.labels)
+    overlaps = pairwise_overlaps(found.boxes, every, annotation.crowd) * (found.labels[:, None] == annotation.labels)
     counted = ~(annotation.crowd | annotation.difficult)
     matches = _match(overlaps[:, counted])
     excused = _match(overlaps[:, ~counted] * (matches < 0)[:, None], annotation.crowd[~counted]) >= 0
@@ -98,7 +98,7 @@ def confusion(images: Sequence[Judged], classes: int) -> Int[np.ndarray, "classe
     counts = np.zeros((classes + 1, classes + 1), int)
     for image in images:
         matches, wrong = image.matches.copy(), image.false_alarms
-        matches[wrong] = _match(_overlaps(image.boxes[wrong], image.truths) * image.misses)
+        matches[wrong] = _match(pairwise_overlaps(image.boxes[wrong], image.truths) * image.misses)
         np.add.at(counts, (np.append(image.truth_labels, classes)[matches], image.labels), 1)
         np.add.at(counts, (image.truth_labels[image._replace(matches=matches).misses], classes), 1)
     return counts
@@ -119,7 +119,7 @@ def _match(overlaps: Float[np.ndarray, "n m"], crowd: Bool[np.ndarray, "m"] | No
     return matches
 
 
-def _overlaps(
+def pairwise_overlaps(
     boxes: Float[np.ndarray, "n 4"], truths: Float[np.ndarray, "m 4"], crowd: Bool[np.ndarray, "m"] | bool = False
 ) -> Float[np.ndarray, "n m"]:
     """IoU; with a crowd, the share of the box that lies in it."""

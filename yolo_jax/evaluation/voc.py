@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool
 
 from yolo_jax.data.example import Annotation, Split
+from yolo_jax.evaluation.mistakes import LEAST_OVERLAP, pairwise_overlaps
 from yolo_jax.inference import Found
 
-LEAST_OVERLAP = 0.5
+BOTH_ENDS = np.array([0.0, 0, 1, 1])  # a box includes the pixels at both of its ends
 
 
 def voc_metrics(split: Split, found: Sequence[Found], *, eleven_points: bool) -> dict[str, Any]:
@@ -53,7 +54,7 @@ def _judge(annotation: Annotation, result: Found) -> tuple[Bool[np.ndarray, "n"]
         return hit, np.zeros_like(hit)
     # Rounding undoes the error of float32 fractions, which would decide an overlap of exactly a half.
     truths = np.round(annotation.boxes * np.array([result.width, result.height] * 2, float), 2)
-    overlaps = _pixel_overlaps(result.boxes.astype(float), truths)
+    overlaps = pairwise_overlaps(result.boxes + BOTH_ENDS, truths + BOTH_ENDS)
     overlaps[result.labels[:, None] != annotation.labels] = 0
     # Unlike in COCO, a detection whose best truth is taken or difficult gets no second choice.
     best, matched = overlaps.argmax(axis=1), overlaps.max(axis=1) >= LEAST_OVERLAP
@@ -62,17 +63,6 @@ def _judge(annotation: Annotation, result: Found) -> tuple[Bool[np.ndarray, "n"]
     claims = ranked[(matched & ~ignored)[ranked]]
     hit[claims[np.unique(best[claims], return_index=True)[1]]] = True
     return hit, ignored
-
-
-def _pixel_overlaps(boxes: Float[np.ndarray, "n 4"], truths: Float[np.ndarray, "m 4"]) -> Float[np.ndarray, "n m"]:
-    """IoU where a box includes the pixels at both of its ends, so that each side is one longer."""
-
-    def area(x1: np.ndarray, y1: np.ndarray, x2: np.ndarray, y2: np.ndarray) -> np.ndarray:
-        return np.maximum(x2 - x1 + 1, 0) * np.maximum(y2 - y1 + 1, 0)
-
-    ours, theirs = boxes.T[:, :, None], truths.T[:, None, :]
-    common = area(*np.maximum(ours[:2], theirs[:2]), *np.minimum(ours[2:], theirs[2:]))
-    return common / (area(*ours) + area(*theirs) - common)
 
 
 def _average_precision(hits: Bool[np.ndarray, "n"], truth_count: int, eleven_points: bool) -> float:

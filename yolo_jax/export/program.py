@@ -12,7 +12,7 @@ from jaxtyping import Array, UInt8
 from yolo_jax.config import Outputs
 from yolo_jax.inference import Detector
 from yolo_jax.inference.predictor import Predictor
-from yolo_jax.models.decoding import decode_all
+from yolo_jax.models.decoding import AnchorDecoder, decode_all
 
 FORMAT_VERSION = 1
 
@@ -49,5 +49,9 @@ class Program(NamedTuple):
         about |= {"resize": model.spec.resize, "fill": model.program.grey, "outputs": self.outputs}
         if self.outputs == "raw":
             levels = jax.eval_shape(model.program.levels, model.variables, self.images())
-            about["levels"] = [{"stride": each.stride, "anchors": each.anchors} for each in levels]
+            about["levels"] = [
+                {"stride": each.stride, "anchors": each.anchors, "softmax": each.softmax}
+                | (vars(each.box_decoder) if isinstance(each.box_decoder, AnchorDecoder) else {})
+                for each in levels
+            ]
         return about | ({"nms": dataclasses.asdict(model.program.suppression)} if self.outputs == "detections" else {})

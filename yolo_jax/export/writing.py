@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import typing
 from types import ModuleType
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from etils import epath
 
 from yolo_jax.compiling import run_compiled
-from yolo_jax.config import Outputs
+from yolo_jax.config import Inference, Outputs, Suppression
 from yolo_jax.data.images import decode_image
 from yolo_jax.data.shapes import generate_shapes
 from yolo_jax.errors import UserError
@@ -32,6 +33,7 @@ def export_model(model: Predictor[Any], out: epath.PathLike, *, outputs: Outputs
     path = to_path(out)
     form, precision = format_of(path), "float32" if model.settings.precision == "auto" else model.settings.precision
     settings = dataclasses.replace(model.settings, precision=precision, square=True)
+    _check_choice(model, outputs)
     if form is not stablehlo:
         if precision != "float32":
             raise UserError("ONNX is exported in float32. Leave out --precision, or export .stablehlo.")
@@ -64,6 +66,14 @@ def format_of(path: epath.Path) -> ModuleType:
     return onnx_file
 
 
+def _check_choice(model: Predictor[Any], outputs: str) -> None:
+    if outputs not in (kinds := typing.get_args(Outputs)):
+        raise UserError(f"outputs is {outputs!r}. It must be one of {', '.join(kinds)}.")
+    for name in (field.name for field in dataclasses.fields(Suppression) if outputs != "detections"):
+        if getattr(model.settings, name) != getattr(Inference, name):
+            raise UserError(f"{name} would do nothing, as a file of {outputs} outputs has no NMS. Leave it out.")
+
+
 def _check(program: Program, form: ModuleType, content: bytes, path: epath.Path) -> None:
     photo = f"{matplotlib.get_data_path()}/sample_data/grace_hopper.jpg"
     samples = decode_image(read_content(photo), photo), generate_shapes(1, seed=0)[0].image
@@ -84,9 +94,9 @@ def _check(program: Program, form: ModuleType, content: bytes, path: epath.Path)
 
 
 def _paired(these: dict[str, Any], those: dict[str, Any], tolerance: float) -> bool:
-    def gaps(name: str) -> np.ndarray:
-        return np.abs(these[name][:, :, None] - those[name][:, None])
-
-    same = (gaps("labels") == 0) & (gaps("scores") <= tolerance) & those["valid"][:, None]
-    same &= gaps("boxes").max(axis=-1) <= tolerance * np.abs(these["boxes"]).max()
-    return same.any(axis=2)[these["valid"]].sum() >= LEAST_PAIRED * these["valid"].sum()
+    reach, paired = tolerance * np.abs(these["boxes"]).max(), 0
+    for image, row in np.argwhere(these["valid"]):
+        same = those["valid"][image] & (those["labels"][image] == these["labels"][image, row])
+        same &= np.abs(those["scores"][image] - these["scores"][image, row]) <= tolerance
+        paired += (np.abs(those["boxes"][image, same] - these["boxes"][image, row]) <= reach).all(axis=1).any()
+    return paired >= LEAST_PAIRED * these["valid"].sum()

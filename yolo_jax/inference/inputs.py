@@ -12,7 +12,7 @@ import numpy as np
 
 from yolo_jax.data.fitting import Pixels
 from yolo_jax.data.images import decode_image, shrinkage
-from yolo_jax.data.video import Frame, frames, is_video
+from yolo_jax.data.video import Frame, Replay, frames, is_video
 from yolo_jax.errors import UserError
 from yolo_jax.inference.addresses import Address, addresses, records_at
 from yolo_jax.storage import is_remote, read_content
@@ -38,7 +38,7 @@ class Unreadable:
 class Decoded(NamedTuple):
     pixels: Pixels
     name: str | None
-    source: Address | np.ndarray | None  # to read it again; none for what the caller may not be keeping
+    source: Address | Replay | np.ndarray | None  # to read it again; none for what the caller may not be keeping
     shrinkage: int = 1  # the image's own sides are this many times longer
     frame: int | None = None
     time: float | None = None
@@ -75,7 +75,7 @@ def read_again(source: Any, frame: int | None = None) -> Pixels | Unreadable:
     if source is None:
         return Unreadable(None, "This result doesn't keep its image. Give it the pixels: draw(pixels).")
     if frame is not None:
-        source = next(itertools.islice(images_at(source), frame, None), Unreadable(source.path, "It has changed."))
+        source = functools.partial(source.pixels, frame)
     return image if isinstance(image := read_image(source), Unreadable) else image.pixels
 
 
@@ -93,7 +93,7 @@ def read_image(source: Any, input_side: int | None = None) -> Decoded | Unreadab
     if isinstance(source := _fetch(source), Unreadable):
         return source
     if isinstance(source, Frame):
-        return Decoded(source.pixels, source.video, Address(source.video, None), frame=source.number, time=source.time)
+        return Decoded(source.pixels, source.video.path, source.video, frame=source.number, time=source.time)
     try:
         if isinstance(source, Encoded):
             factor = shrinkage(source.content, input_side) if input_side else 1

@@ -27,6 +27,8 @@ def load(
     `weights` is a published name, such as "yolov5s", a run's folder, a saved model, a YOLOv5 .pt, or Darknet's
     .weights, which `cfg` and `names` describe.
     """
+    if isinstance(settings.get("classes"), str | int):
+        settings["classes"] = [settings["classes"]]
     checked, loaded = validate(Inference, settings, "settings"), read_weights(weights, cfg, names)
     if loaded.spec.builder and model is None:
         raise UserError(

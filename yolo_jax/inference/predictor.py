@@ -65,7 +65,7 @@ class Predictor(abc.ABC, Generic[Result]):
     def identity(self) -> dict[str, Any]:
         """All that its results depend on."""
         settings = dataclasses.asdict(self.settings) | {"image_size": self.image_size, "batch_size": None}
-        settings["classes"] = self.settings.classes and list(self.settings.classes)  # as JSON gives it back
+        settings["classes"] = self.settings.classes and sorted(set(map(str, self.settings.classes)))
         layers = dataclasses.replace(self.spec, cfg=self.spec.cfg and repr(read_graph(self.spec.cfg)))
         return {"the model": digest([repr(layers), *jax.tree.leaves(self.variables)])} | settings
 

@@ -29,7 +29,7 @@ def _mish_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
     e = jnp.exp(x - 1) * jnp.e
     n = e * (e + 2)
     slope = (n * (n + 2) + 4 * x * e * (e + 1)) / (n + 2) ** 2
-    return mish(*primals), slope.astype(tangents[0].dtype) * tangents[0]
+    return mish(*primals), slope.astype(jnp.result_type(tangents[0])) * tangents[0]
 
 
 @jax.custom_jvp
@@ -42,11 +42,11 @@ def silu(x: Array) -> Array:
 def _silu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     x = _widened(primals[0])
     gate = (1 + jnp.tanh(x / 2)) / 2
-    return silu(*primals), (gate * (1 + x * (1 - gate))).astype(tangents[0].dtype) * tangents[0]
+    return silu(*primals), (gate * (1 + x * (1 - gate))).astype(jnp.result_type(tangents[0])) * tangents[0]
 
 
 def _widened(x: Array) -> Array:
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    return jnp.asarray(x, jnp.promote_types(jnp.result_type(x), jnp.float32))
 
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {

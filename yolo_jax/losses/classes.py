@@ -22,13 +22,17 @@ def smoothed(targets: PerClass, smoothing: float) -> PerClass:
     return targets * (1 - smoothing) + smoothing / 2
 
 
-@jax.custom_jvp
 def binary_cross_entropy(logits: Float[Array, "..."], targets: Float[Array, "..."]) -> Float[Array, "..."]:
     """With its derivative in closed form, it is several times as fast as Optax's."""
+    return _binary_cross_entropy(logits, jnp.asarray(targets, jnp.result_type(logits)))
+
+
+@jax.custom_jvp
+def _binary_cross_entropy(logits: Array, targets: Array) -> Array:
     return jnp.maximum(logits, 0) - logits * targets + jnp.log(1 + jnp.exp(-jnp.abs(logits)))
 
 
-binary_cross_entropy.defjvps(
+_binary_cross_entropy.defjvps(
     lambda tangent, _, logits, targets: (jax.nn.sigmoid(logits) - targets) * tangent,
     lambda tangent, _, logits, targets: -logits * tangent,
 )

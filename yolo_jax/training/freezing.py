@@ -1,6 +1,8 @@
 """A frozen part of a model keeps its weights and its statistics, bit for bit, and runs as it does in inference."""
 
 import contextlib
+import inspect
+import logging
 from collections.abc import Collection
 from typing import Any
 
@@ -10,6 +12,8 @@ import jax
 from yolo_jax.config import Config
 from yolo_jax.errors import UserError
 from yolo_jax.weights.shapes import variable_shapes
+
+logger = logging.getLogger(__name__)
 
 Parts = tuple[str, ...]  # names of a model's own modules
 
@@ -21,9 +25,13 @@ def frozen_parts(config: Config, model: nn.Module, loaded: Collection[str]) -> P
     parts = getattr(model, "backbone_parts", ("backbone",))
     if not (variables := [name for name in variable_shapes(model) if name.split("/")[1] in parts]):
         raise UserError("--freeze backbone finds no module called `backbone` in your model. Name it so.")
-    if new := next((name for name in variables if name not in loaded), None):
-        raise UserError(f"--freeze backbone would keep {new} at random values. Give --weights that hold the backbone.")
-    return parts
+    # A cfg's backbone may reach past the end of a partial file.
+    new = {name.split("/")[1] for name in variables if name not in loaded}
+    if not (frozen := tuple(dict.fromkeys(part for name in variables if (part := name.split("/")[1]) not in new))):
+        raise UserError("--freeze backbone would keep it at random values. Give --weights that hold the backbone.")
+    if len(frozen) > 1:
+        logger.info("Frozen: %s to %s.", frozen[0], frozen[-1])
+    return frozen
 
 
 def without_gradients(params: dict[str, Any], parts: Parts) -> dict[str, Any]:
@@ -34,7 +42,11 @@ def as_in_inference(parts: Parts) -> contextlib.AbstractContextManager[Any]:
     """Within it, those parts are called with `train=False`."""
 
     def intercept(call: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], context: Any) -> Any:
-        is_frozen = "train" in keywords and any(name in parts for name in context.module.path[:1])
-        return call(*arguments, **keywords | ({"train": False} if is_frozen else {}))
+        if any(name in parts for name in context.module.path[:1]):
+            given = inspect.signature(context.orig_method).bind(*arguments, **keywords)
+            if "train" in given.arguments:
+                given.arguments["train"] = False
+                return call(*given.args, **given.kwargs)
+        return call(*arguments, **keywords)
 
     return nn.intercept_methods(intercept) if parts else contextlib.nullcontext()

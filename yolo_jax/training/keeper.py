@@ -20,8 +20,7 @@ from yolo_jax.training.packing import Packed
 from yolo_jax.training.run_folder import CURVES, EVENTS, METRICS
 from yolo_jax.training.step import unpack_average
 from yolo_jax.weights import Weights
-from yolo_jax.weights.loading import BEST_MODEL
-from yolo_jax.weights.saved import encode_model
+from yolo_jax.weights.saved import BEST_MODEL, encode_model
 
 
 class Keeper(Writer):

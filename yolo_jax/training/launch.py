@@ -22,7 +22,7 @@ from yolo_jax.models.cost import count_flops
 from yolo_jax.models.darknet.graph import read_graph
 from yolo_jax.recipes import validate
 from yolo_jax.report.progress import describe_scores
-from yolo_jax.storage import Claim, digest, names_in, to_path
+from yolo_jax.storage import Claim, absolute, digest, names_in, to_path
 from yolo_jax.training import run_folder
 from yolo_jax.training.cfg_settings import describe_unused_keys
 from yolo_jax.training.checkpoints import Checkpoint, History
@@ -37,7 +37,7 @@ from yolo_jax.training.scaling import describe_scaling
 from yolo_jax.training.setup import Setup, set_up
 from yolo_jax.training.step import TrainState, first_state, unpack_average
 from yolo_jax.training.switches import describe_switches
-from yolo_jax.weights.loading import BEST_MODEL
+from yolo_jax.weights.saved import BEST_MODEL
 
 logger = logging.getLogger(__name__)
 
@@ -75,6 +75,8 @@ class Run:
             config = validate(Config, config, "config")
             if config.data is None:
                 raise UserError("The config names no data. Set `data` to a dataset.")
+            if config.out and config.weights and absolute(config.out) == absolute(config.weights):
+                raise UserError(f"--out {config.out} would hide the --weights of that name. Choose another.")
             if config.task == "classification" and any(parts.get(keyword) for keyword in KEYWORDS.values()):
                 raise UserError(
                     "`loss`, `box_loss` and `assigner` are for detection. Leave them out, or change the task."

@@ -91,11 +91,12 @@ class Loop:
             self._log_and_save()
 
     def _is_stale(self) -> bool:
-        """Only right after a validation. A tie is no gain."""
+        """Only right after a validation. A tie is no gain, but a run that has scored nothing yet goes on."""
         lines, patience = self._history.lines, self.config.patience
         if not (patience and lines and lines[-1]["step"] == self._updates.done and "fitness" in lines[-1]):
             return False
-        return lines[-1]["epoch"] - max(lines, key=lambda line: line.get("fitness", -math.inf))["epoch"] >= patience
+        best = max(lines, key=lambda line: line.get("fitness", -math.inf))
+        return best["fitness"] > 0 and lines[-1]["epoch"] - best["epoch"] >= patience
 
     def _profile(self, stop: int) -> None:
         def trace(folder: epath.Path) -> None:
@@ -118,11 +119,13 @@ class Loop:
         """The log's steps are fixed, and saves change nothing, so each host may decide on them alone."""
         done, lines = self._updates.done, self._history.lines
         within_epoch, every = done % self._steps_per_epoch, self.config.save_every
-        if within_epoch % LOG_EVERY == 0 and done > (lines[-1]["step"] if lines else 0):
+        if logs := within_epoch % LOG_EVERY == 0 and done > (lines[-1]["step"] if lines else 0):
             self._log(math.ceil(done / self._steps_per_epoch), ends_epoch=not within_epoch)
         is_due = done == self.steps or self._is_stale() or not (within_epoch if every == "auto" else done % every)
         if is_due or time.perf_counter() > self._saved_at + self.config.save_seconds:
             self._save()
+        if logs and self.callback and self.keeper.active:  # after the save, as it may fail
+            self.callback(copy.deepcopy(lines[-1]))
 
     def _log(self, epoch: int, *, ends_epoch: bool) -> None:
         self._read()
@@ -146,8 +149,6 @@ class Loop:
         if ends_epoch:
             self.keeper.log_events(history.lines, epoch)
             logger.info(describe_epoch(history.lines[-1], self.config.epochs))
-        if self.callback and self.keeper.active:
-            self.callback(copy.deepcopy(history.lines[-1]))
         if self._timed_at > self._drawn_at + REDRAW_SECONDS:
             self.keeper.draw_curves(history.lines)
             self._drawn_at = self._timed_at

@@ -14,7 +14,7 @@ from yolo_jax.recipes import flatten, json_or_text, nest, read_recipe, to_yaml, 
 from yolo_jax.storage import Claim, digest, names_in, read_content
 from yolo_jax.training.checkpoints import CHECKPOINTS
 from yolo_jax.training.plugin_files import Source
-from yolo_jax.weights.loading import BEST_MODEL
+from yolo_jax.weights.saved import BEST_MODEL
 
 # Data and weights are known by their contents, so a run still resumes after they have moved.
 PLACES = ("data", "data_dir", "weights", "cfg", "names", "out")

@@ -13,10 +13,9 @@ from yolo_jax.models import ModelSpec
 from yolo_jax.storage import read_content, to_path
 from yolo_jax.weights.darknet_files import beside, has_darknet_name, read_cfg, read_darknet_model
 from yolo_jax.weights.published import by_name, fetch, find_published
-from yolo_jax.weights.saved import DESCRIPTION, Weights, read_saved_model
+from yolo_jax.weights.saved import BEST_MODEL, DESCRIPTION, Weights, read_saved_model
 from yolo_jax.weights.yolov5_pt import SUPPORTED, read_yolov5_pt
 
-BEST_MODEL = "best.npz"  # in a run's folder
 OLD_PYTORCH = pickle.dumps(0x1950A86A20F9469CFC6C, protocol=2)  # its magic number
 KINDS = "Weights are a run's folder, a saved model, a .pt from YOLOv5 on PyTorch 1.6 or later, or Darknet's .weights."
 
@@ -54,6 +53,8 @@ def _read(
 ) -> Weights:
     path, published = _locate(source), find_published(source)
     if published and published.recipe:
+        if to_start_from:  # a run's cfg and names are then of its own model
+            cfg = names = None
         weights = read_darknet_model(path, read_cfg(cfg or published.recipe), names, to_start_from=to_start_from)
         named = dataclasses.replace(weights.spec, classes=published.classes)
         return weights if names or not weights.has_head else weights._replace(spec=named)

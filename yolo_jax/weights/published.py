@@ -14,6 +14,7 @@ from yolo_jax.data.classes import COCO_NAMES, VOC_NAMES
 from yolo_jax.errors import UserError
 from yolo_jax.machine import local_cache
 from yolo_jax.storage import replace_file, to_path
+from yolo_jax.weights.saved import BEST_MODEL
 
 logger = logging.getLogger(__name__)
 
@@ -66,9 +67,9 @@ def by_name() -> dict[str, Published]:
 
 
 def find_published(source: epath.PathLike) -> Published | None:
-    """By its name or its file's, with no folder. A file or folder of that name comes first."""
+    """By its name or its file's, with no folder. A file or a run of that name comes first."""
     named = (by_name() | {each.file: each for each in PUBLISHED}).get(os.fspath(source))
-    return named if named and not os.path.lexists(source) else None
+    return named if named and not any(map(os.path.isfile, (source, os.path.join(source, BEST_MODEL)))) else None
 
 
 def fetch(published: Published) -> epath.Path:

@@ -17,6 +17,7 @@ from yolo_jax.storage import replace_file, to_path
 
 FORMAT_VERSION = 1
 DESCRIPTION = "yolo_jax"
+BEST_MODEL = "best.npz"  # in a run's folder
 
 
 class Weights(NamedTuple):

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -53,11 +53,12 @@ def _open(origin: epath.Path, documents: Mapping[epath.Path, Document], files: F
     # The training split numbers the classes; another can only add to them.
     by_precedence = sorted(paths, key=lambda name: split_role(name) != "train")
     categories = {name: _categories(paths[name], documents[paths[name]]) for name in by_precedence}
-    ids = {name: key for by_id in categories.values() for key, name in by_id.items()}
+    classes = list(dict.fromkeys(name for by_id in categories.values() for name in by_id.values()))
     readers = {
-        name: partial(_read_split, path, documents[path], categories[name], ids, files) for name, path in paths.items()
+        name: partial(_read_split, path, documents[path], categories[name], classes, files)
+        for name, path in paths.items()
     }
-    return Dataset(str(origin), ids, readers, "COCO")
+    return Dataset(str(origin), classes, readers, "COCO")
 
 
 def _parse(path: epath.Path, *, maybe_stray: bool = False) -> Any:
@@ -66,13 +67,19 @@ def _parse(path: epath.Path, *, maybe_stray: bool = False) -> Any:
         return entry
 
     try:
-        return json.loads(read_bytes(path, "JSON file"), object_hook=without_outline)
+        document = json.loads(read_bytes(path, "JSON file"), object_hook=without_outline)
+        return {"annotations": [], **document} if _is_unlabelled(document) else document
     except RecursionError:
         raise UserError(f"{path}: {TOO_DEEP}. Check the file.") from None
     except ValueError as error:
         if maybe_stray and (text := getattr(error, "doc", None)) and not any(f'"{key}"' in text for key in _LISTS):
             return None
         raise UserError(f"{path}: not valid JSON ({error}). Correct it, or export it again.") from error
+
+
+def _is_unlabelled(document: Any) -> bool:
+    """As COCO's test splits are."""
+    return isinstance(document, dict) and document.keys() <= {"images", "categories", "info", "licenses"}
 
 
 def _is_coco(document: Any) -> bool:
@@ -142,15 +149,14 @@ def _read_split(
     path: epath.Path,
     document: Document,
     categories: Mapping[int | str, str],
-    ids: Mapping[str, int | str],
+    classes: Sequence[str],
     files: Files,
 ) -> Split:
-    """`ids` has every class, in order, with its id in some split. This file's own come first."""
-    classes, spelled = list(ids), {_key(each["id"]): each["id"] for each in document["categories"]}
+    spelled = {_key(each["id"]): each["id"] for each in document["categories"]}
     own = {
         name: spelled[key] if isinstance(spelled[key], str) else key for key, name in reversed(list(categories.items()))
     }
-    class_ids = list({**ids, **own}.values())
+    class_ids = list(map(own.get, classes))
     images: dict[int | str, tuple[str, Document]] = {}
     for place, image in _entries(path, document, "images"):
         with _reading(place, "images"):

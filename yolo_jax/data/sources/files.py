@@ -223,7 +223,7 @@ def split_of_files(
     annotations: list[Annotation],
     problems: list[Problem],
     labels_at: str,
-    class_ids: Sequence[int | str] = (),
+    class_ids: Sequence[int | str | None] = (),
 ) -> Split:
     """A split whose annotations are named by their images' paths."""
     annotations = _once_each(origin, annotations, problems)
