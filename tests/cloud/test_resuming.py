@@ -30,12 +30,13 @@ def test_a_run_that_is_killed_stopped_and_damaged_ends_as_an_unbroken_one(comman
     full_disk = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))"
     job = Job("-c", f"{full_disk}; del sys.argv[1:3]; from yolo_jax.cli import start; start()", *command)
     assert "checkpoints can't be written" in job.ends(1)
-    assert sorted(int(path.name) for path in (tmp_path / "checkpoints").iterdir()) == before
+    assert saved_steps(tmp_path) == before  # a late write of the failed save may leave a folder, which the next removes
 
     max((tmp_path / f"checkpoints/{before[-1]}").rglob("*"), key=lambda path: path.stat().st_size).write_text("cut")
     output = Job(*command).ends()
     assert f"{before[-1]} is damaged" in output and f"Resuming after update {before[0]} " in output
     assert_same_run(tmp_path, unbroken)
+    assert not is_saving(tmp_path)
 
 
 @pytest.mark.parametrize("damage", ["*/state", "*"])

@@ -74,7 +74,7 @@ def test_a_switch_that_is_off_adds_nothing_to_the_step(shapes):
     @functools.cache
     def program(**settings):
         step, state, batches, key = step_and_arguments(shapes, settings)
-        return step.lower(state, next(batches), key).as_text(debug_info=True)
+        return step.mapped.lower(state, next(batches), key).as_text(debug_info=True)
 
     for name in ("mixup", "cutmix", "cutout", "hide_objects", "DropBlock", "take_record"):
         assert name in program(**CROSS_BATCH["cbn"]) and name not in program()

@@ -28,7 +28,7 @@ def _mish_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
     x = jnp.minimum(_widened(primals[0]), MISH_IS_LINEAR)
     e = jnp.exp(x - 1) * jnp.e
     n = e * (e + 2)
-    slope = (n * (n + 2) + 4 * x * e * (e + 1)) / (n + 2) ** 2
+    slope = (n * (n + 2) + x * (4 * e * (e + 1))) / (n + 2) ** 2
     return mish(*primals), slope.astype(jnp.result_type(tangents[0])) * tangents[0]
 
 
