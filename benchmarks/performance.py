@@ -168,10 +168,8 @@ class Benchmark:
         given = {"weights": self.weights, "size": 640}
         given["labels"] = [list(itertools.chain(*rows[start::16])) for start in range(16)]
         workers = {"ours": OURS.doing("loss", **given), "peer": self.yolov5.doing("loss", **given)}
-        turns = take_turns(workers | {"in place": OURS.doing("loss", **given, in_place=True)}, self.rounds)
-        times = _times(turns)
-        yield Row("Loss and gradient, ms", 3, times, "loss {:.4f} and {:.4f}".format(*_results(turns)))
-        yield Row("… with our gradient written over the outputs", None, times | {"ours": times["in place"]})
+        turns = take_turns(workers, self.rounds)
+        yield Row("Loss and gradient, ms", 3, _times(turns), "loss {:.4f} and {:.4f}".format(*_results(turns)))
 
     def nms(self) -> Iterator[Row]:
         for score, iou, max_boxes, multi_label in [(0.001, 0.6, 300, True), (0.25, 0.45, 1000, False)]:

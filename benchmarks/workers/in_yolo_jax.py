@@ -68,7 +68,7 @@ def feed(data: str, size: int) -> Work:
     return lambda: (sum(batch.positions.size for batch in loader.stream(0, 30)), None)
 
 
-def loss(weights: str, labels: list[list[list[float]]], size: int, in_place: bool = False) -> Work:
+def loss(weights: str, labels: list[list[list[float]]], size: int) -> Work:
     """`labels` has each image's rows of class, x, y, width and height. All the outputs are 0."""
     detector, capacity = yolo_jax.load(weights), 32 * -(-max(map(len, labels)) // 32)
     rows = np.array([each + [[-1] * 5] * (capacity - len(each)) for each in labels], np.float32)
@@ -78,15 +78,8 @@ def loss(weights: str, labels: list[list[list[float]]], size: int, in_place: boo
     shapes = jax.eval_shape(lambda images: detector.model.apply(detector.variables, images, train=False), images)
     levels = jax.tree.map(lambda each: jnp.zeros(each.shape), shapes)
     total = jax.value_and_grad(lambda *given: sum(reduce_terms(Yolov5Loss()(*given)).values()))
-    differentiated = jax.jit(total, donate_argnums=0 if in_place else (), compiler_options=compiler_options())
-
-    def once() -> float:
-        nonlocal levels
-        value, gradient = jax.block_until_ready(differentiated(levels, truths))
-        levels = gradient if in_place else levels  # it is all but zero, too
-        return float(value)
-
-    return lambda: (5, max(once() for _ in range(5)))
+    differentiated = jax.jit(total, compiler_options=compiler_options())
+    return lambda: (5, max(float(jax.block_until_ready(differentiated(levels, truths))[0]) for _ in range(5)))
 
 
 def suppress(weights: str, folder: str, images: int, **settings: Any) -> Work:

@@ -8,7 +8,7 @@ import pytest
 from PIL import ExifTags, Image, ImageOps
 
 from yolo_jax.data.fitting import letterbox
-from yolo_jax.data.images import decode_image, oddities, shrinkage, upright_boxes, upright_size
+from yolo_jax.data.images import decode_image, decode_shrunk, oddities, upright_boxes, upright_size
 from yolo_jax.errors import UserError
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 10, 3), np.uint8)
@@ -107,6 +107,6 @@ def test_a_large_jpeg_is_shrunk_only_by_what_divides_its_sides(shape, factor, la
     exif[ExifTags.Base.Orientation] = 6
     Image.fromarray(PIXELS).resize(shape[::-1]).save(buffer, "JPEG", exif=exif, quality=95)
     encoded, size = buffer.getvalue(), shape if labelled_on_stored else None
-    assert shrinkage(encoded, 24) == factor
+    shrunk, used = decode_shrunk(encoded, "a", size, 24)
     expected = Image.fromarray(decode_image(encoded, "a", size)).reduce(factor)
-    assert np.abs(decode_image(encoded, "a", size, factor) - np.array(expected, int)).mean() < 2
+    assert used == factor and np.abs(shrunk - np.array(expected, int)).mean() < 2

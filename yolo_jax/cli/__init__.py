@@ -10,7 +10,7 @@ from typing import NoReturn
 from yolo_jax.cli import anchors, compare, convert, evaluate, export, inspect, predict, simulate, summary, train
 from yolo_jax.cli.cluster import is_lost_host
 from yolo_jax.cli.flags import refuse_unknown
-from yolo_jax.cli.process import ignore_late_callbacks, log_to_terminal, restart_with_huge_pages
+from yolo_jax.cli.process import collect_garbage_rarely, ignore_late_callbacks, log_to_terminal, restart_with_huge_pages
 from yolo_jax.cli.watchdog import exit_soon, watch_buckets
 from yolo_jax.errors import BucketError, Stopped, UserError
 
@@ -30,7 +30,9 @@ COMMANDS = {
 
 def start(*first: str) -> NoReturn:
     """Be the whole process: run `first` and then the command line's arguments."""
-    restart_with_huge_pages()
+    if not {"-h", "--help"} & set(sys.argv):
+        restart_with_huge_pages()
+    collect_garbage_rarely()
     ignore_late_callbacks()
     if status := main([*first, *sys.argv[1:]], watched=True):
         exit_soon(status)

@@ -1,6 +1,8 @@
 """Settings of the whole process. The command makes them; the library never does."""
 
+import atexit
 import contextlib
+import gc
 import logging
 import os
 import platform
@@ -44,6 +46,12 @@ def ignore_late_callbacks() -> None:
             sys.__unraisablehook__(ignored)
 
     sys.unraisablehook = report
+
+
+def collect_garbage_rarely() -> None:
+    """Importing and tracing make millions of objects that live on, and the exit would go through them again."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
 
 
 def cache_compilations() -> None:

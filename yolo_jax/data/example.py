@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Bool, Float32, Int32, UInt8
 
-from yolo_jax.data.images import decode_image, shrinkage
+from yolo_jax.data.images import decode_image, decode_shrunk
 from yolo_jax.storage import digest
 from yolo_jax.threads import map_ahead, reading_threads
 
@@ -67,9 +67,9 @@ class Split:
         return f"{len(self)} images ({digest([self.classes, *labels, *images])})"
 
     def shrunk_image(self, index: int, input_side: int) -> UInt8[np.ndarray, "height width 3"]:
-        """For use at that size or less. A large JPEG is decoded twice as fast."""
-        annotation, encoded = self.annotations[index], self.read_image(index)
-        return decode_image(encoded, annotation.name, annotation.size, shrinkage(encoded, input_side))
+        """For use at that size or less."""
+        annotation = self.annotations[index]
+        return decode_shrunk(self.read_image(index), annotation.name, annotation.size, input_side)[0]
 
     def __len__(self) -> int:
         return len(self.annotations)

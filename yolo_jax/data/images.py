@@ -24,14 +24,22 @@ _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 
 
 def decode_image(
-    encoded: bytes, name: str, labelled_size: tuple[int, int] | None = None, shrinkage: int = 1
+    encoded: bytes, name: str, labelled_size: tuple[int, int] | None = None
 ) -> UInt8[np.ndarray, "height width 3"]:
     """RGB pixels, upright as EXIF says, unless `labelled_size` shows that the labels were made on the stored ones."""
+    return decode_shrunk(encoded, name, labelled_size, None)[0]
+
+
+def decode_shrunk(
+    encoded: bytes, name: str, labelled_size: tuple[int, int] | None, input_side: int | None
+) -> tuple[UInt8[np.ndarray, "height width 3"], int]:
+    """Like `decode_image`, but a JPEG that is far larger than the input comes sooner, shrunk by the factor given."""
     if (header := _header(encoded)) and header.width * header.height > MOST_PIXELS:
         raise UserError(
             f"{name}: {header.width} × {header.height} is past the limit of {MOST_PIXELS:,} pixels. Tile it."
         )
     buffer = np.frombuffer(encoded + _JPEG_END * _lacks_end(encoded), np.uint8)
+    shrinkage = _shrinkage(header, input_side) if header and input_side else 1
     flags = cv2.IMREAD_COLOR_RGB | _SHRINKING[shrinkage]
     try:
         image = cv2.imdecode(buffer, flags)
@@ -41,16 +49,16 @@ def decode_image(
         raise _unreadable(name)
     height, width = (shrinkage * side for side in image.shape[:2])
     if (height, width) != labelled_size == (width, height):
-        return cv2.imdecode(buffer, flags | cv2.IMREAD_IGNORE_ORIENTATION)  # type: ignore[return-value]
-    return image
+        return cv2.imdecode(buffer, flags | cv2.IMREAD_IGNORE_ORIENTATION), shrinkage  # type: ignore[return-value]
+    return image, shrinkage
 
 
-def shrinkage(encoded: bytes, input_side: int) -> int:
-    """The most that a JPEG's decoder can divide both sides by, exactly, and leave them twice as long as this.
+def _shrinkage(header: Image.Image, input_side: int) -> int:
+    """The most that a JPEG's decoder can divide both sides by, exactly, and leave them twice the input's.
 
-    Any nearer, the decoder's smoothing would show in what a model sees, and in its AP.
+    Any nearer, the decoder's smoothing would show in what a model sees.
     """
-    if (header := _header(encoded)) is None or header.format not in ("JPEG", "MPO"):
+    if header.format not in ("JPEG", "MPO"):
         return 1
     fits = (by for by in _SHRINKING if all(side % by == 0 and side >= 2 * by * input_side for side in header.size))
     return max(fits, default=1)

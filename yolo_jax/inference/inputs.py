@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from yolo_jax.data.fitting import Pixels
-from yolo_jax.data.images import decode_image, shrinkage
+from yolo_jax.data.images import decode_shrunk
 from yolo_jax.data.video import Frame, Replay, frames, is_video
 from yolo_jax.errors import UserError
 from yolo_jax.inference.addresses import Address, addresses, records_at
@@ -96,8 +96,7 @@ def read_image(source: Any, input_side: int | None = None) -> Decoded | Unreadab
         return Decoded(source.pixels, source.video.path, source.video, frame=source.number, time=source.time)
     try:
         if isinstance(source, Encoded):
-            factor = shrinkage(source.content, input_side) if input_side else 1
-            pixels = decode_image(source.content, source.name, source.labelled_size, factor)
+            pixels, factor = decode_shrunk(source.content, source.name, source.labelled_size, input_side)
             return Decoded(pixels, source.name, source.address, factor)
         image = np.asarray(source() if callable(source) else source)
     except UserError as error:
