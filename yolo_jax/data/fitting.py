@@ -31,15 +31,13 @@ def fitted_size(image: Pixels, long_side: int) -> tuple[int, int]:
     return max(round(width * scale), 1), max(round(height * scale), 1)
 
 
-def letterbox(
-    image: Pixels, shape: tuple[int, int], *, centred: bool = True, grey: int = GREY
-) -> tuple[Pixels, Placement]:
+def letterbox(image: Pixels, shape: tuple[int, int], *, grey: int = GREY) -> tuple[Pixels, Placement]:
     """Scale the image until it just fits in `shape`, which is (width, height), and fill the rest with grey."""
     original = image.shape[1], image.shape[0]
     scale = min(shape[0] / original[0], shape[1] / original[1])
     fitted = max(round(original[0] * scale), 1), max(round(original[1] * scale), 1)
     spare_x, spare_y = shape[0] - fitted[0], shape[1] - fitted[1]
-    left, top = (spare_x // 2, spare_y // 2) if centred else (0, 0)
+    left, top = spare_x // 2, spare_y // 2
     borders = top, spare_y - top, left, spare_x - left
     canvas = cv2.copyMakeBorder(_resize(image, fitted), *borders, cv2.BORDER_CONSTANT, value=[grey] * 3)
     return canvas, Placement(original, fitted, (left, top))

@@ -13,7 +13,7 @@ from jaxtyping import Array, Int
 from yolo_jax.augment import Canvases, Sample
 from yolo_jax.config import Resize
 from yolo_jax.data.example import Split
-from yolo_jax.data.fitting import letterbox, stretch
+from yolo_jax.data.fitting import fitted_size, stretch
 from yolo_jax.data.sampling import Sampler, Update
 from yolo_jax.ops import Truths
 
@@ -62,13 +62,12 @@ class Loader:
         decoded = self.sampler.images_used_by(range(samples[0].start, samples[-1].stop))
         ahead = max(UPDATES_AHEAD * len(decoded), 2 * self.split.readers)
         update_at = functools.lru_cache(maxsize=ahead // len(decoded) + 4 * UPDATES_AHEAD)(self.sampler.update)
-        fit = stretch if self.resize == "stretch" else functools.partial(letterbox, centred=False)
 
         def decode(index: int) -> dict[str, Any]:
             step, position = divmod(index, len(decoded))
             image = self.split.shrunk_image(int(update_at(step).images[decoded[position]]), self.side)
-            pixels, placement = fit(image, (self.side, self.side))
-            return {"step": step, "pixels": pixels, "size": placement.fitted}
+            size = (self.side, self.side) if self.resize == "stretch" else fitted_size(image, self.side)
+            return {"step": step, "pixels": stretch(image, size)[0], "size": size}
 
         def collate(images: Sequence[dict[str, Any]]) -> Batch:
             step = images[0]["step"]
@@ -104,7 +103,8 @@ class Loader:
 
         for device, pool in enumerate(pools):
             for slot, position in enumerate(pool):
-                pixels[device, slot], sizes[device, slot] = images[position]["pixels"], images[position]["size"]
+                sizes[device, slot] = width, height = images[position]["size"]
+                pixels[device, slot, :height, :width] = images[position]["pixels"]
             for row, sample in enumerate(samples[device]):
                 chosen[device, row] = update.tiles[sample] - pool.start
                 filled = 0
