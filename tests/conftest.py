@@ -10,7 +10,8 @@ from yolo_jax.data.convert import write_tfds
 from yolo_jax.data.shapes import generate_shapes
 
 # The tests mostly wait for the compiler, which these flags make twice as fast. XLA_FLAGS="" uses its defaults.
-os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1")
+OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))  # later ones have no such flag
+os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=1{OLD_EMITTERS}")
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
 

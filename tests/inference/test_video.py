@@ -77,6 +77,12 @@ def test_a_video_that_was_cut_short_is_told_from_one_whose_sound_goes_on(tmp_pat
         list(frames(str(path)))
 
 
+def test_a_title_may_be_in_any_encoding(tmp_path):
+    path = write_video(tmp_path / "a.avi", 2, codec="mpeg4")
+    path.write_bytes(path.read_bytes().replace(b"Lavf", b"Caf\xe9"))
+    assert len(list(frames(str(path)))) == 2
+
+
 def test_a_video_gives_what_its_frames_give(weights, tmp_path):
     detector, path = yolo_jax.load(weights, batch_size=4), write_video(tmp_path / "a.mp4", 6, 90)
     found, apart = list(detector.predict(path)), detector.predict([each.pixels for each in frames(str(path))])

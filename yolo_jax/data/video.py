@@ -78,10 +78,12 @@ def frames(path: str) -> Iterator[Frame]:
 def _decoded(path: str) -> Iterator[tuple[float, Pixels, Fraction]]:
     import av
 
+    # Before 19, which needs Python 3.12, PyAV refuses a title that is not UTF-8.
+    lenient: Any = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
     try:
         with (
             to_path(path).open("rb") as file,
-            av.open(file, "r", options=_CONTAINERS, metadata_errors="ignore") as source,
+            av.open(file, "r", options=_CONTAINERS, **lenient) as source,
         ):
             if (stream := source.streams.best("video")) is None:
                 return
