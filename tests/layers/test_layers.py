@@ -137,5 +137,5 @@ def test_dropout_keeps_the_mean_and_is_the_same_on_any_number_of_devices():
 @pytest.mark.parametrize(("name", "plain"), [("silu", jax.nn.silu), ("mish", jax.nn.mish)])
 def test_an_activations_own_derivative_is_autodiffs(name, plain):
     x = np.linspace(-100, 100, 2001, dtype=np.float32)
-    assert_close(*(jax.vmap(jax.value_and_grad(each))(x) for each in (ACTIVATIONS[name], plain)), 1e-5)
-    assert jax.grad(ACTIVATIONS[name])(1.0) == pytest.approx(jax.grad(plain)(1.0), rel=1e-5)
+    assert_close(*jax.device_get([jax.vmap(jax.value_and_grad(f))(x) for f in (ACTIVATIONS[name], plain)]), 1e-5)
+    assert jax.grad(ACTIVATIONS[name])(1.0) == pytest.approx(float(jax.grad(plain)(1.0)), rel=1e-5)
