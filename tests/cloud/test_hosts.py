@@ -3,7 +3,7 @@ import signal
 
 import pytest
 from emulated_bucket import free_port
-from jobs import Job, last_state, log_of, on_hosts, saved_steps
+from jobs import LONGEST, Job, last_state, log_of, on_hosts, saved_steps
 from samples import assert_close
 
 from yolo_jax.cli import main
@@ -43,7 +43,9 @@ def test_a_signal_or_a_death_on_one_host_ends_both_and_one_host_goes_on(command,
 
     first, second = on_hosts(*command, "--out", tmp_path, devices=2)
     second.kill_when(lambda: saved_steps(tmp_path)[-1] > stopped_at)
-    assert "Another host has stopped" in first.ends(1) and saved_steps(tmp_path)[-1] < 96
+    # If it was waiting for the other just then, and not sending to it, JAX's heartbeats notice before we do.
+    assert first.process.wait(LONGEST) and saved_steps(tmp_path)[-1] < 96
+    assert "stopped sending heartbeats" in first.output or "Another host has stopped" in first.ends(1)
 
     Job(*command, "--out", tmp_path).ends()
     assert_same_within_rounding(tmp_path, unbroken)
