@@ -12,7 +12,6 @@ import yaml
 import yolov5
 from serving import Work, photos, serve
 from yolov5 import train, val
-from yolov5.models.yolo import DetectionModel
 from yolov5.utils.augmentations import letterbox
 from yolov5.utils.dataloaders import create_dataloader
 from yolov5.utils.general import non_max_suppression
@@ -26,12 +25,6 @@ HYPERPARAMETERS = yaml.safe_load((PACKAGE / "data/hyps/hyp.scratch-low.yaml").re
 def versions() -> Work:
     yolo, runtime = map(importlib.metadata.version, ("yolov5", "onnxruntime"))
     return lambda: (1, f"yolov5 {yolo} with torch {torch.__version__} on {DEVICE}, ONNX Runtime {runtime} on cpu")
-
-
-def new_model(size: str, classes: int, out: str) -> Work:
-    """Untrained, so it finds nothing."""
-    model = DetectionModel(str(PACKAGE / f"models/yolov5{size}.yaml"), nc=classes)
-    return lambda: (1, torch.save({"model": model}, out))
 
 
 def predict(weights: str, folder: str, tuned: bool = False, onnx: bool = False) -> Work:
@@ -108,4 +101,4 @@ if sys.argv[1] == "train-channels-last":  # followed by the flags of its own com
     _use_channels_last()
     train.main(train.parse_opt())
 else:
-    serve(versions, new_model, predict, score, feed, loss, suppress)
+    serve(versions, predict, score, feed, loss, suppress)
