@@ -12,6 +12,8 @@ from annotated_types import Ge, Gt, Interval, MinLen, MultipleOf, Predicate
 
 Auto = Literal["auto"]
 Count = Annotated[int, Ge(1)]
+BatchSize = Annotated[int, Interval(ge=1, le=65_536)]
+BoxCount = Annotated[int, Interval(ge=1, le=1_000_000)]
 Positive = Annotated[float, Gt(0)]
 NonNegative = Annotated[float, Ge(0)]
 Fraction = Annotated[float, Interval(ge=0, le=1)]
@@ -234,8 +236,8 @@ class Config(Settings):
     resize: Annotated[Resize | Auto, "how a detector's image fills the input; auto is the model's own way"] = "auto"
     multi_scale: Annotated[bool, "draw a new input size every 10 updates; each size compiles once"] = False
     size_range: Annotated[tuple[Positive, Positive], "of multi-scale, as shares of the image size"] = (0.75, 1.45)
-    batch_size: Annotated[Count, "images per mini-batch, over all devices"] = 16
-    accumulate: Annotated[Count, "mini-batches per update"] = 1
+    batch_size: Annotated[BatchSize, "images per mini-batch, over all devices"] = 16
+    accumulate: Annotated[BatchSize, "mini-batches per update"] = 1
     seed: Annotated[int, Interval(ge=0, lt=2**31), "of the weights, the order of the data and the augmentation"] = 0
     precision: Annotated[Precision, "of activations; auto is bfloat16 on GPUs and TPUs"] = "auto"
     validate_every: Annotated[Count, "epochs between validations"] = 1
@@ -260,7 +262,7 @@ class Suppression(Settings):
 
     score: Annotated[Fraction, "keep scores above this"] = 0.25
     iou: Annotated[Fraction, "suppress overlaps above this"] = 0.45
-    max_boxes: Annotated[Count, "the most detections in one image"] = 1000
+    max_boxes: Annotated[BoxCount, "the most detections in one image"] = 1000
     nms: Annotated[Nms, "remove by IoU or by DIoU, or lower the scores of overlapping boxes"] = "plain"
     diou_exponent: Annotated[Positive, "of DIoU's distance penalty"] = 1.0
     soft_sigma: Annotated[Positive, "Soft-NMS multiplies a score by exp(−IoU² / this)"] = 0.5
@@ -280,7 +282,7 @@ class Inference(Suppression):
     ] = None  # type: ignore[assignment]
     image_size: Annotated[ImageSize | None, "the input's long side (default: the model's own)"] = None
     square: Annotated[bool, "pad every image to a square, not to the nearest of five shapes"] = False
-    batch_size: Annotated[Count | None, "images per call (default: 1 on a CPU, otherwise 32)"] = None
+    batch_size: Annotated[BatchSize | None, "images per call (default: 1 on a CPU, otherwise 32)"] = None
     precision: Annotated[Precision, "of activations; auto is bfloat16 on GPUs and TPUs"] = "auto"
 
 
