@@ -12,7 +12,10 @@ from PIL import ExifTags, Image
 from yolo_jax.data.limits import MOST_PIXELS
 from yolo_jax.errors import UserError
 
-IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".avif", ".png", ".webp", ".bmp", ".tif", ".tiff"})
+IMAGE_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".avif", ".heic", ".heif", ".hif", ".gif"}
+    | {".bmp", ".dib", ".tif", ".tiff", ".jp2", ".j2k", ".jpx", ".ppm", ".pgm", ".pbm", ".pnm", ".tga", ".qoi"}
+)
 _MODES = {"grey": ("1", "L", "LA"), "palette": ("P",), "CMYK": ("CMYK",), "16-bit": ("I", "I;16", "I;16B")}
 _SHRINKING = {
     1: 0,

@@ -16,7 +16,11 @@ from yolo_jax.data.fitting import Pixels
 from yolo_jax.errors import UserError
 from yolo_jax.storage import to_path
 
-VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".wmv", ".mpg", ".mpeg", ".mts", ".m2ts"})
+VIDEO_SUFFIXES = frozenset(
+    {".mp4", ".m4v", ".mov", ".qt", ".3gp", ".3g2", ".f4v", ".mkv", ".webm", ".avi", ".divx", ".wmv", ".asf", ".flv"}
+    | {".mpg", ".mpeg", ".m1v", ".m2v", ".vob", ".ts", ".mts", ".m2ts", ".m2t", ".ogv", ".mxf", ".y4m", ".dv", ".nut"}
+    | {".h264", ".264", ".h265", ".265", ".hevc", ".ivf", ".mjpeg", ".mjpg", ".rm", ".rmvb", ".dav", ".wtv"}
+)
 # A playlist under such a name could otherwise lead FFmpeg to other files, or to the network.
 _CONTAINERS = {
     "format_whitelist": "mov,matroska,avi,asf,mpeg,mpegvideo,mpegts,flv,h264,hevc",

@@ -16,6 +16,7 @@ from yolo_jax.compiling import run_compiled
 from yolo_jax.config import Inference
 from yolo_jax.data.fitting import Pixels, Placement
 from yolo_jax.errors import UserError
+from yolo_jax.identity import identifying_fields, identifying_repr
 from yolo_jax.inference.batching import batch_alike, in_order
 from yolo_jax.inference.inputs import Source, Unreadable, each_image, fetch_ahead, read_image
 from yolo_jax.layers import fold_norms
@@ -64,10 +65,10 @@ class Predictor(abc.ABC, Generic[Result]):
 
     def identity(self) -> dict[str, Any]:
         """All that its results depend on."""
-        settings = dataclasses.asdict(self.settings) | {"image_size": self.image_size, "batch_size": None}
+        settings = identifying_fields(self.settings) | {"image_size": self.image_size, "batch_size": None}
         settings["classes"] = self.settings.classes and sorted(set(map(str, self.settings.classes)))
-        layers = dataclasses.replace(self.spec, cfg=self.spec.cfg and repr(read_graph(self.spec.cfg)))
-        return {"the model": digest([repr(layers), *jax.tree.leaves(self.variables)])} | settings
+        layers = dataclasses.replace(self.spec, cfg=self.spec.cfg and identifying_repr(read_graph(self.spec.cfg)))
+        return {"the model": digest([identifying_repr(layers), *jax.tree.leaves(self.variables)])} | settings
 
     def apply(self, images: Images) -> Any:
         """Pure and padded, for use inside `jit` or `vmap`. Images are RGB, uint8 or in [0, 1], and are not resized."""
