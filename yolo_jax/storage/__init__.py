@@ -1,8 +1,31 @@
-"""Files on a disk or in a bucket, through epath: written whole, and by one job at a time."""
+"""Files on a disk or in a bucket, through epath: written whole, by one job at a time, and never over an input."""
 
 from yolo_jax.storage.buckets import is_remote
 from yolo_jax.storage.claim import Claim
 from yolo_jax.storage.digest import digest
+from yolo_jax.storage.outputs import (
+    check_new_output,
+    check_output_folder,
+    check_outputs,
+    is_result,
+    outputs_in,
+    write_output,
+)
 from yolo_jax.storage.paths import absolute, names_in, read_content, replace_file, to_path
 
-__all__ = ["Claim", "absolute", "digest", "is_remote", "names_in", "read_content", "replace_file", "to_path"]
+__all__ = [
+    "Claim",
+    "absolute",
+    "check_new_output",
+    "check_output_folder",
+    "check_outputs",
+    "digest",
+    "is_remote",
+    "is_result",
+    "names_in",
+    "outputs_in",
+    "read_content",
+    "replace_file",
+    "to_path",
+    "write_output",
+]

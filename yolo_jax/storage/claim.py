@@ -9,6 +9,7 @@ import contextlib
 import fcntl
 import os
 import pathlib
+import re
 import uuid
 from typing import Self
 
@@ -63,6 +64,8 @@ class Claim:
 
     def _take(self) -> None:
         path = self.folder / OWNER
+        if os.path.islink(path) or not re.fullmatch("[0-9a-f\0]{0,12}", self._owner() or ""):
+            raise UserError(f"{path} was not written by yolo-jax, so it is never replaced. Choose a new --out.")
         if is_remote(path):
             return replace_file(path, self.token.encode())
         try:
@@ -89,6 +92,6 @@ class Claim:
         return True
 
     def _owner(self) -> str | None:
-        with contextlib.suppress(FileNotFoundError):
-            return read_content(self.folder / OWNER).decode()
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return read_content(self.folder / OWNER).decode(errors="replace")
         return None

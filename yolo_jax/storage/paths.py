@@ -14,7 +14,8 @@ from yolo_jax.errors import UserError
 from yolo_jax.storage import buckets
 from yolo_jax.storage.buckets import is_remote
 
-PARTIAL = ".partial"
+PARTIAL = ".yolo-jax.partial"  # other programs end their temporary files in .partial too
+LONGEST_NAME = 255  # in bytes
 
 
 def to_path(typed: epath.PathLike) -> epath.Path:
@@ -56,7 +57,7 @@ def replace_file(path: epath.Path, content: bytes | pathlib.Path) -> None:
     if is_remote(path):
         buckets.upload(path, content)
         return
-    partial = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+    partial = path.with_name(f".{uuid.uuid4().hex[:16]}{PARTIAL}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         source = io.BytesIO(content) if isinstance(content, bytes) else content.open("rb")
@@ -69,6 +70,13 @@ def replace_file(path: epath.Path, content: bytes | pathlib.Path) -> None:
         with contextlib.suppress(OSError):
             partial.unlink()
         raise cannot_write(path, error) from error
+
+
+def cut_to_bytes(name: str, limit: int) -> str:
+    """Shortens a file's name by whole characters. A disk limits a name in bytes, and a character may take four."""
+    while len(os.fsencode(name)) > limit:
+        name = name[:-1]
+    return name
 
 
 def cannot_write(path: epath.PathLike, error: Exception) -> UserError:

@@ -1,0 +1,91 @@
+"""The kinds of files that our commands write, and how each is recognised by its first bytes.
+
+The content is the only evidence that survives a copy or a move, and that the outputs of earlier releases also carry.
+"""
+
+import contextlib
+import io
+import re
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+HEAD_BYTES = 2**14  # every kind is recognised within this much of a file's start
+SHEET_CELL, SHEET_COLUMNS = 484, 4  # a contact sheet's cells are this many pixels long, and at most so many in a row
+
+
+class FileKind(NamedTuple):
+    description: str
+    recognises: Callable[[bytes], object]  # it is given the file's first bytes
+
+
+class FolderKind(NamedTuple):
+    """Files with fixed names. One plot looks like another, so they count as ours only if all witnesses are there."""
+
+    description: str
+    files: Mapping[str, FileKind]
+    witnesses: tuple[str, ...]  # a command writes these first
+
+
+def _starting_with(description: str, pattern: str) -> FileKind:
+    return FileKind(description, re.compile(pattern.encode(), re.DOTALL).match)
+
+
+def _is_contact_sheet(head: bytes) -> bool:
+    """A sheet is a grid of cells of one size, saved with the header that Pillow gives a new image of quality 90."""
+    from PIL import Image
+
+    with contextlib.suppress(OSError, Image.DecompressionBombError), Image.open(io.BytesIO(head)) as picture:
+        Image.new("RGB", (1, 1)).save(blank := io.BytesIO(), "JPEG", quality=90)
+        header = blank.getvalue().partition(b"\xff\xc0")[0]  # the image's size follows this marker
+        is_grid = any(side % SHEET_CELL == 0 for side in picture.size)
+        return head.startswith(header) and is_grid and max(picture.size) <= SHEET_CELL * SHEET_COLUMNS
+    return False
+
+
+INSPECTION = _starting_with("a report of `inspect`", r'\{\n  "format": [^\n]*,\n.*  "boxes": \d+,\n  "classes": \[')
+CONTACT_SHEET = FileKind("a contact sheet of `inspect`", _is_contact_sheet)
+SCORES = _starting_with("the scores of `eval`", r'\{\n  "(ap|top1)": [^\n]*,\n  "(ap50|top5)": .*\n  "images": \d')
+COCO_RESULTS = _starting_with(
+    "the COCO results of `eval`",
+    r'\[\]\Z|\[\{"image_id": [^{}]*, "category_id": [^{}]*, "bbox": [^{}]*, "score": [^{},]*\}',
+)
+EVALUATION_PAGE = _starting_with(
+    "a report of `eval`", r"\s*<!doctype html>.*Content-Security-Policy.*<title>Evaluation of "
+)
+NAMED_BY_USER = (INSPECTION, CONTACT_SHEET, SCORES, COCO_RESULTS, EVALUATION_PAGE)
+
+_PLOT = _starting_with("a plot", r".PNG.*Software\x00Matplotlib")
+_PICTURE = _starting_with("a picture", r".{6}JFIF|.PNG")
+
+RUN = FolderKind(
+    "a training run",
+    {
+        "inputs.json": _starting_with("a run's inputs", r'\{\n.*  "training data": '),
+        "config.yaml": _starting_with("a run's settings", r"(.*\n)?task: "),
+        "batch.jpg": _PICTURE,
+        "predictions.jpg": _PICTURE,
+        "assignment.png": _PICTURE,
+        "curves.png": _PLOT,
+    },
+    witnesses=("inputs.json",),
+)
+COMPARISON = FolderKind(
+    "a comparison",
+    {
+        "table.md": _starting_with("a comparison's table", r"\| Variant +\|[^\n]*\| Verdict "),
+        "table.csv": _starting_with("a comparison's table", r"variant,[^\n]*,verdict,"),
+        "curves.png": _PLOT,
+    },
+    witnesses=("table.md",),
+)
+ANCHORS = FolderKind(
+    "the output of `anchors`",
+    {"anchors.json": _starting_with("anchors", r'\{"anchors": .*"mean_iou_by_k": '), "anchors.png": _PLOT},
+    witnesses=("anchors.json",),
+)
+SIMULATION = FolderKind(
+    "the output of `simulate`",
+    {"simulation.png": _PLOT, "landscapes.png": _PLOT},
+    witnesses=("simulation.png", "landscapes.png"),
+)
+FOLDER_KINDS = (RUN, COMPARISON, ANCHORS, SIMULATION)
