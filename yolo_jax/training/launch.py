@@ -22,6 +22,7 @@ from yolo_jax.models.cost import count_flops
 from yolo_jax.models.darknet.graph import read_graph
 from yolo_jax.recipes import validate
 from yolo_jax.report.progress import describe_scores
+from yolo_jax.scaling import describe_scaling
 from yolo_jax.storage import Claim, absolute, digest, names_in, to_path
 from yolo_jax.training import run_folder
 from yolo_jax.training.cfg_settings import describe_unused_keys
@@ -33,7 +34,6 @@ from yolo_jax.training.keeper import Keeper
 from yolo_jax.training.loop import Callback, Loop
 from yolo_jax.training.losses import KEYWORDS
 from yolo_jax.training.origin import choose_config
-from yolo_jax.training.scaling import describe_scaling
 from yolo_jax.training.setup import Setup, set_up
 from yolo_jax.training.step import TrainState, first_state, unpack_average
 from yolo_jax.training.switches import describe_switches

@@ -21,6 +21,7 @@ from yolo_jax.evaluation.coco import warn_of_dense_images
 from yolo_jax.evaluation.evaluate import check_scorable
 from yolo_jax.losses import Assigner, BoxLoss, DetectionLoss
 from yolo_jax.models import ModelBuilder, ModelSpec, build_model
+from yolo_jax.scaling import resolve_auto, training_sizes, with_early_end
 from yolo_jax.storage import to_path
 from yolo_jax.training.anchors import checked_anchors
 from yolo_jax.training.classification import ClassificationObjective, ClassificationTask
@@ -34,7 +35,6 @@ from yolo_jax.training.losses import BuiltLoss, build_loss
 from yolo_jax.training.optimiser import Optimiser
 from yolo_jax.training.origin import Origin, model_spec, read_origin
 from yolo_jax.training.plugin_files import Source
-from yolo_jax.training.scaling import resolve_auto, training_sizes, with_early_end
 from yolo_jax.training.start import check_weights, first_variables, fitting_part, in_our_names
 from yolo_jax.training.step import TrainState, first_state
 from yolo_jax.training.switches import check_model_switches, check_switches
