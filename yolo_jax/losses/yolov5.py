@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,8 @@ from yolo_jax.losses.composed import Calls, ComposedLoss
 from yolo_jax.losses.terms import Term
 from yolo_jax.models import Level
 from yolo_jax.ops import ciou
+
+WEIGHTS_OF_THREE_LEVELS = (4.0, 1.0, 0.4)
 
 
 @dataclass(frozen=True)
@@ -26,21 +29,32 @@ class Yolov5Loss(ComposedLoss):
     assigner: Assigner = assign_by_side_ratio
     objectness_loss: ScoreLoss = binary_cross_entropy
     class_gain: float = 0.5
-    level_weights: tuple[float, ...] = (4.0, 1.0, 0.4)  # of objectness
+    level_weights: tuple[float, ...] = WEIGHTS_OF_THREE_LEVELS  # of objectness, finest first; see `_objectness_weights`
+
+    trains_lone_class: ClassVar[bool] = False  # The reference has no class term for a single class.
 
     def _terms(self, levels: Sequence[Level], matches: Sequence[Matches], calls: Calls) -> dict[str, Term]:
         per_level = [self._level_terms(*pair, calls) for pair in zip(levels, matches, strict=True)]
         terms = jax.tree.map(lambda *parts: jnp.stack(parts), *per_level)
 
         (width, height), stride = levels[0].grid, levels[0].stride
+        level_weights = jnp.array(self._objectness_weights(len(levels)))
         gains = {
             "box": default_gain(self.box_loss) if self.box_gain is None else self.box_gain,
-            "objectness": self.objectness_gain * width * height * (stride / 640) ** 2 * jnp.array(self.level_weights),
+            "objectness": self.objectness_gain * width * height * (stride / 640) ** 2 * level_weights,
             "class": self.class_gain * (levels[0].raw.shape[-1] - 5) / 80,
         }
         return {
             name: Term(terms[name].total * gain * 3 / len(levels), terms[name].count) for name, gain in gains.items()
         }
+
+    def _objectness_weights(self, num_levels: int) -> Sequence[float]:
+        """With another number of levels than three, the default weights are 4, 1, 1/4 and so on, like their areas."""
+        if len(self.level_weights) == num_levels:
+            return self.level_weights
+        if self.level_weights != WEIGHTS_OF_THREE_LEVELS:
+            raise ValueError(f"level_weights has {len(self.level_weights)} values, and the model {num_levels} levels.")
+        return [4.0 ** (1 - index) for index in range(num_levels)]
 
     def _level_terms(self, level: Level, matches: Matches, calls: Calls) -> dict[str, Term]:
         (raw, predicted, target), weights = matches.gather(level), matches.weights
@@ -55,7 +69,7 @@ class Yolov5Loss(ComposedLoss):
 
         num_classes = raw.shape[-1] - 5
         classes = jnp.zeros_like(weights)
-        if num_classes > 1:
+        if num_classes > 1 or self.trains_lone_class:
             one_hot = jax.nn.one_hot(matches.labels, num_classes)
             classes = self._class_losses(level, raw[..., 5:], one_hot, weights, calls) / num_classes
         return {
@@ -63,3 +77,9 @@ class Yolov5Loss(ComposedLoss):
             "objectness": Term(jnp.sum(objectness, where=counted), jnp.array(objectness.size, float)),
             "class": Term(jnp.sum(classes * weights), weights.sum()),
         }
+
+
+class Yolov5LossWithLoneClass(Yolov5Loss):
+    """The form that training uses. A single class's probability multiplies every score, so it is trained too."""
+
+    trains_lone_class = True

@@ -48,7 +48,8 @@ def diou(a: Boxes, b: Boxes, *, exponent: float = 1.0) -> PerPair:
 def ciou(a: Boxes, b: Boxes) -> PerPair:
     """DIoU − α·v, where v compares the aspect ratios (Zheng et al., 2020). α is a constant for gradients."""
     pair = _Pair.of(a, b)
-    angles = [jnp.arctan(width / (height + EPSILON)) for width, height in pair.sizes]
+    # XLA's CPU backend gets `arctan` wrong with 512-bit vectors, and `arctan2` right.
+    angles = [jnp.arctan2(width, height + EPSILON) for width, height in pair.sizes]
     v = 4 / jnp.pi**2 * (angles[0] - angles[1]) ** 2
     alpha = jax.lax.stop_gradient(v / (jnp.maximum(1 - pair.iou, 0) + v + EPSILON))
     return pair.iou - pair.distance - alpha * v

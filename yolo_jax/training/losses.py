@@ -12,11 +12,11 @@ from yolo_jax.losses import (
     DetectionLoss,
     Yolov2Loss,
     Yolov4Loss,
-    Yolov5Loss,
     assign_best_anchor,
     assign_by_anchor_iou,
     assign_by_side_ratio,
 )
+from yolo_jax.losses.yolov5 import Yolov5LossWithLoneClass
 from yolo_jax.training.plugin_files import Source, load_parts, settings_taken_by
 
 KEYWORDS = {"kind": "loss", "box": "box_loss", "assigner": "assigner"}  # of `train`, by the setting that each replaces
@@ -93,7 +93,7 @@ def _composed(settings: Loss, run_images: int, parts: Mapping[str, Any], users_b
     }
     shared |= {"objectness_loss": parts["objectness"]} if "objectness" in parts else {}
     if settings.kind == "yolov5":
-        return Yolov5Loss(**shared)
+        return Yolov5LossWithLoneClass(**shared)
     shared["size_limit"] = settings.size_limit
     if settings.kind == "yolov4":
         return Yolov4Loss(

@@ -1,7 +1,8 @@
 """A new run's first variables: made anew, or taken from weights as far as they fit."""
 
 import logging
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -10,9 +11,12 @@ from flax import traverse_util
 
 from yolo_jax.compiling import compiler_options
 from yolo_jax.data.classes import pair_classes
+from yolo_jax.data.example import Split
 from yolo_jax.layers.focus import kernel_for_focus, kernel_without_focus
-from yolo_jax.models import ModelSpec, initialise, is_head
+from yolo_jax.models import ModelBuilder, ModelSpec, initialise, is_head
 from yolo_jax.recipes import as_flag
+from yolo_jax.training.class_rows import ClassAxis, Rows, class_axes, rows_to_keep, with_old_rows
+from yolo_jax.training.familiarity import is_familiar
 from yolo_jax.weights import Weights
 from yolo_jax.weights.darknet_order import convs_in_file_order
 from yolo_jax.weights.shapes import check_fit, variable_shapes
@@ -20,6 +24,37 @@ from yolo_jax.weights.shapes import check_fit, variable_shapes
 logger = logging.getLogger(__name__)
 
 Arrays = dict[str, np.ndarray]
+
+
+class Knowledge(NamedTuple):
+    """What the starting weights know of the dataset's classes. A share is None if the body must learn from scratch."""
+
+    new_share: float | None = None  # of the classes that they have yet to learn; it sets the body's learning rate
+    unnamed_share: float | None = None  # of the classes that they have no name for
+
+    @property
+    def knows_every_class(self) -> bool:
+        return self.new_share == 0
+
+
+def assess_weights(
+    weights: Weights | None, spec: ModelSpec, training: Split, builder: ModelBuilder | None
+) -> Knowledge:
+    """`weights` are as they were read. A detector's class names count only if it finds those objects in `training`."""
+    if weights is None or weights.spec.task != spec.task or not fitting_part(weights, spec).has_head:
+        return Knowledge()
+    if spec.activation != weights.spec.activation and bool(spec.cfg) == bool(weights.spec.cfg):
+        logger.warning(
+            "The weights were trained with another activation, so they have to learn anew. To keep theirs, add "
+            "--model.activation %s.",
+            weights.spec.activation,
+        )
+        return Knowledge()
+    rows = pair_classes(spec.classes, weights.spec.classes)
+    unnamed_share = float(np.mean(rows < 0))
+    if unnamed_share == 1 or spec.task != "detection" or is_familiar(weights, training, rows, spec.image_size, builder):
+        return Knowledge(unnamed_share, unnamed_share)
+    return Knowledge(1.0, unnamed_share)
 
 
 def fitting_part(weights: Weights, spec: ModelSpec) -> Weights:
@@ -42,10 +77,17 @@ def fitting_part(weights: Weights, spec: ModelSpec) -> Weights:
     return Weights(old, traverse_util.unflatten_dict(arrays, sep="/"))
 
 
-def check_weights(model: nn.Module, spec: ModelSpec, weights: Weights, source: str) -> None:
+def check_weights(
+    model: nn.Module, spec: ModelSpec, weights: Weights, source: str, builder: ModelBuilder | None = None
+) -> None:
     """Everything but the head must fit, unless one of the two is only the start of the other."""
-    found = {name: array.shape for name, array in in_our_names(weights, spec).items() if not is_head(name)}
-    needed = {name: shape for name, shape in variable_shapes(model).items() if not is_head(name)}
+    outputs = class_axes(model, spec, builder)
+
+    def is_body(name: str) -> bool:
+        return not is_head(name) and name not in outputs
+
+    found = {name: array.shape for name, array in in_our_names(weights, spec).items() if is_body(name)}
+    needed = {name: shape for name, shape in variable_shapes(model).items() if is_body(name)}
     theirs, shared = weights.spec, [name for name in needed if name in found]
     if shared and _is_partial(weights, spec):
         needed = {name: needed[name] for name in shared}
@@ -58,20 +100,38 @@ def check_weights(model: nn.Module, spec: ModelSpec, weights: Weights, source: s
     check_fit(found, needed, source, f"Choose the recipe of its model, or {remedy}.")
 
 
-def first_variables(model: nn.Module, spec: ModelSpec, weights: Weights | None, seed: int) -> dict[str, Any]:
+def first_variables(
+    model: nn.Module,
+    spec: ModelSpec,
+    weights: Weights | None,
+    seed: int,
+    builder: ModelBuilder | None = None,
+    *,
+    keep_lone_class: bool = False,
+) -> dict[str, Any]:
+    """Variables load by name and shape. The output convolutions keep their rows for boxes and for known classes."""
     shapes, loaded = variable_shapes(model), in_our_names(weights, spec) if weights else {}
-    body = {name: loaded[name] for name in shapes if name in loaded and not is_head(name)}
+    outputs = class_axes(model, spec, builder) if weights else {}
+    if weights and weights.spec.task != spec.task:
+        loaded = {name: array for name, array in loaded.items() if not is_head(name) and name not in outputs}
+    whole = {
+        name: loaded[name]
+        for name, shape in shapes.items()
+        if name not in outputs and name in loaded and loaded[name].shape == shape
+    }
 
     def make_the_rest(key: jax.Array) -> dict[str, jax.Array]:
         arrays = traverse_util.flatten_dict(initialise(model, key), sep="/")
-        return {name: array for name, array in arrays.items() if name not in body}
+        return {name: array for name, array in arrays.items() if name not in whole}
 
     new = jax.device_get(jax.jit(make_the_rest, compiler_options=compiler_options())(jax.random.key(seed)))
     if weights:
-        kept = _head_rows(new, loaded, spec, weights.spec)
-        logger.info(_describe_loading(body, new, bool(kept), spec, weights.spec))
+        rows = rows_to_keep(spec, weights.spec, keep_lone_class=keep_lone_class)
+        kept = _kept_outputs(new, loaded, outputs, rows, len(weights.spec.classes))
+        fresh = [name for name in new if name not in outputs]
+        logger.info("%s", _describe_loading(whole, fresh, rows if kept else None, spec))
         new |= kept
-    return traverse_util.unflatten_dict(body | new, sep="/")
+    return traverse_util.unflatten_dict(whole | new, sep="/")
 
 
 def _is_partial(weights: Weights, spec: ModelSpec) -> bool:
@@ -100,35 +160,29 @@ def in_our_names(weights: Weights, spec: ModelSpec) -> Arrays:
     return {names.get(name, f"{name} (unpaired)"): array for name, array in arrays.items()}
 
 
-def _head_rows(new: Arrays, loaded: Arrays, spec: ModelSpec, old: ModelSpec) -> Arrays:
-    """The head, with the old rows for boxes, objectness and known classes. Empty if the old head has another form."""
-    fixed, head = 5 if spec.task == "detection" else 0, [name for name in new if is_head(name)]
-
-    def form(array: np.ndarray, of: ModelSpec) -> tuple[float, ...]:
-        return *array.shape[:-1], array.shape[-1] / (fixed + len(of.classes))
-
-    if old.task != spec.task or any(
-        name not in loaded or form(loaded[name], old) != form(new[name], spec) for name in head
-    ):
-        return {}
-    # The last axis is anchors × (x, y, w, h, objectness, classes), or a classifier's classes.
-    rows = pair_classes(spec.classes, old.classes)
-    sources, known = np.concatenate([np.arange(fixed), fixed + rows]), np.concatenate([np.ones(fixed, bool), rows >= 0])
+def _kept_outputs(
+    new: Arrays, loaded: Arrays, outputs: dict[str, list[ClassAxis]], rows: Rows, old_count: int
+) -> Arrays:
+    """Returns the output convolutions with their old rows, or nothing if any of the old ones has another layout."""
     kept = {}
-    for name in head:
-        old_rows = loaded[name].reshape(*new[name].shape[:-1], -1, fixed + len(old.classes))[..., sources]
-        kept[name] = np.where(known, old_rows, new[name].reshape(old_rows.shape)).reshape(new[name].shape)
+    for name, axes in outputs.items():
+        array = with_old_rows(new[name], loaded[name], axes, rows, old_count) if name in loaded else None
+        if array is None:
+            return {}
+        kept[name] = array
     return kept
 
 
-def _describe_loading(body: Arrays, new: Arrays, kept_head: bool, spec: ModelSpec, old: ModelSpec) -> str:
-    loaded, fresh = (sum(name.endswith("/kernel") and not is_head(name) for name in each) for each in (body, new))
-    convs = f"Loaded {loaded} of the {loaded + fresh} convs before the head"
-    if not kept_head:
-        return f"{convs}. Made anew: {f'the other {fresh}, and ' if fresh else ''}the head."
-    unknown = [name for name, row in zip(spec.classes, pair_classes(spec.classes, old.classes), strict=True) if row < 0]
+def _describe_loading(whole: Iterable[str], fresh: Iterable[str], rows: Rows | None, spec: ModelSpec) -> str:
+    """`whole` and `fresh` name the variables before the outputs. `rows` is None if the outputs are new."""
+    loaded, others = (sum(name.endswith("/kernel") for name in names) for names in (whole, fresh))
+    convs = f"Loaded {loaded} of the {loaded + others} convs before the head"
+    other_convs = f"the other {others}, and " if others else ""
+    if rows is None:
+        return f"{convs}. Made anew: {other_convs}the head."
+    unknown = [name for name, row in zip(spec.classes, rows, strict=True) if row < 0]
     return (
         f"{convs}, and the head for {'boxes, objectness and ' if spec.task == 'detection' else ''}"
         f"{len(spec.classes) - len(unknown)} of {len(spec.classes)} classes. "
-        f"Made anew: {', '.join(unknown) or 'nothing'}."
+        f"Made anew: {other_convs}{', '.join(unknown) or ('no class' if others else 'nothing')}."
     )
