@@ -29,6 +29,7 @@ class Detector(Predictor[Found]):
     """`apply` gives padded `Detections`."""
 
     warn_at_limit = True
+    chose_max_boxes = False  # whether the user named that setting, so that evaluation leaves it alone
 
     def __init__(self, weights: Weights, settings: Inference | None = None, model: ModelBuilder | None = None) -> None:
         super().__init__(weights, settings, model)

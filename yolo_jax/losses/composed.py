@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -64,6 +64,8 @@ class ComposedLoss(abc.ABC):
     objectness_gain: float = 1.0
     class_gain: float = 1.0
     label_smoothing: float = 0.0
+
+    trains_lone_class: ClassVar[bool] = True  # whether there is a class term when there is only one class
 
     def __call__(
         self, levels: Sequence[Level], truths: Truths, progress: Float[Array, ""] | float = 1.0, state: Any = None

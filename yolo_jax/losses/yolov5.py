@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +30,7 @@ class Yolov5Loss(ComposedLoss):
     class_gain: float = 0.5
     level_weights: tuple[float, ...] = WEIGHTS_OF_THREE_LEVELS  # of objectness, finest first; see `_objectness_weights`
 
-    trains_lone_class: ClassVar[bool] = False  # The reference has no class term for a single class.
+    trains_lone_class = False  # as in the reference
 
     def _terms(self, levels: Sequence[Level], matches: Sequence[Matches], calls: Calls) -> dict[str, Term]:
         per_level = [self._level_terms(*pair, calls) for pair in zip(levels, matches, strict=True)]

@@ -16,6 +16,7 @@ from yolo_jax.losses import (
     assign_by_anchor_iou,
     assign_by_side_ratio,
 )
+from yolo_jax.losses.composed import ComposedLoss
 from yolo_jax.losses.yolov5 import Yolov5LossWithLoneClass
 from yolo_jax.training.plugin_files import Source, load_parts, settings_taken_by
 
@@ -29,6 +30,12 @@ class BuiltLoss(NamedTuple):
         str, Any
     ]  # the parts that are the user's or have the user's settings, by their settings' names within `loss`
     sources: dict[str, Source]  # of those that came from files
+
+    @property
+    def trains_lone_class(self) -> bool:
+        """Whether the loss is known to train the probability of a dataset's only class."""
+        loss = self.loss
+        return isinstance(loss, ComposedLoss) and loss.trains_lone_class and loss.class_gain > 0
 
 
 def build_loss(settings: Loss, run_images: int, passed: Mapping[str, Any] | None = None) -> BuiltLoss:
