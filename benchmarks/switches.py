@@ -12,7 +12,7 @@ from harness import describe_machine
 from trials import BCCD
 
 import yolo_jax
-from yolo_jax.cli.process import restart_with_huge_pages, use_a_device_per_core
+from yolo_jax.cli.process import restart_if_needed, use_a_device_per_core
 from yolo_jax.config import Backbone
 from yolo_jax.training.devices import parallel_step, replicate
 from yolo_jax.training.setup import set_up
@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("--settings", nargs="+", choices=VALUES, default=list(VALUES))
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    restart_with_huge_pages()
+    restart_if_needed()
     use_a_device_per_core()
     plain = Trial({})
     print(f"{describe_machine()}\n")

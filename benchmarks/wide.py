@@ -17,7 +17,7 @@ from switches import Trial
 from trials import BCCD
 
 import yolo_jax
-from yolo_jax.cli.process import restart_with_huge_pages, use_a_device_per_core
+from yolo_jax.cli.process import restart_if_needed, use_a_device_per_core
 from yolo_jax.config import EVALUATION, Inference
 from yolo_jax.data.loader import Loader, label_counts
 from yolo_jax.data.sampling import Sampler
@@ -168,7 +168,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
     chosen = parser.parse_args().cases
-    restart_with_huge_pages()
+    restart_if_needed()
     use_a_device_per_core()
     print(f"{describe_machine()}\n\n| Work | Time |\n|---|---|")
     for name in chosen:

@@ -4,12 +4,20 @@ import difflib
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from yolo_jax.text import Lines, printable
+
 T = TypeVar("T")
 U = TypeVar("U")
 
 
 class UserError(Exception):
-    """Something that the user can mend. The message names the file, the place and the remedy."""
+    """Something that the user can mend. The message names the file, the place and the remedy.
+
+    The message is one line with users' text escaped, unless it is given as `Lines`.
+    """
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class Refused(UserError):
@@ -23,7 +31,8 @@ class Refused(UserError):
 
     def __str__(self) -> str:
         more = len(self.causes) - self.SHOWN
-        return "\n".join(self.causes[: self.SHOWN] + [f"{more} more: `yolo-jax inspect` lists them."] * (more > 0))
+        rest = [f"{more} more: `yolo-jax inspect` lists them."] if more > 0 else []
+        return Lines(self.causes[: self.SHOWN] + rest)
 
 
 def map_or_refuse(function: Callable[[T], U], items: Iterable[T]) -> list[U]:

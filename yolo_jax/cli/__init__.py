@@ -1,6 +1,5 @@
 """The `yolo-jax` command. Each subcommand imports what it needs only when it runs, so that `--help` is quick."""
 
-import argparse
 import signal
 import sys
 import traceback
@@ -8,11 +7,13 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from yolo_jax.cli import anchors, compare, convert, evaluate, export, inspect, predict, simulate, summary, train
-from yolo_jax.cli.cluster import is_lost_host
-from yolo_jax.cli.flags import refuse_unknown
-from yolo_jax.cli.process import collect_garbage_rarely, ignore_late_callbacks, log_to_terminal, restart_with_huge_pages
+from yolo_jax.cli.failures import describe_failure
+from yolo_jax.cli.flags import Parser, refuse_unknown
+from yolo_jax.cli.process import collect_garbage_rarely, ignore_late_callbacks, prepare_libraries, restart_if_needed
+from yolo_jax.cli.streams import escape_unencodable_output, log_to_terminal, silence_closed_pipes
 from yolo_jax.cli.watchdog import exit_soon, watch_buckets
-from yolo_jax.errors import BucketError, Stopped, UserError
+from yolo_jax.errors import Stopped
+from yolo_jax.text import Lines, printable
 
 COMMANDS = {
     "train": train,
@@ -31,7 +32,9 @@ COMMANDS = {
 def start(*first: str) -> NoReturn:
     """Be the whole process: run `first` and then the command line's arguments."""
     if not {"-h", "--help"} & set(sys.argv):
-        restart_with_huge_pages()
+        restart_if_needed()
+    prepare_libraries()
+    escape_unencodable_output()
     collect_garbage_rarely()
     ignore_late_callbacks()
     if status := main([*first, *sys.argv[1:]], watched=True):
@@ -40,38 +43,41 @@ def start(*first: str) -> NoReturn:
 
 
 def main(argv: Sequence[str], *, watched: bool = False) -> int:
-    parser = argparse.ArgumentParser("yolo-jax", description="Train, evaluate and run YOLO object detectors.")
+    try:
+        _run(argv, watched)
+    except KeyboardInterrupt as stop:
+        _report("Interrupted.")
+        return 128 + (stop.args[0] if isinstance(stop, Stopped) else signal.SIGINT)
+    except Exception as error:
+        if isinstance(error.__cause__ or error, BrokenPipeError) and silence_closed_pipes():
+            return 128 + signal.SIGPIPE
+        if (message := describe_failure(error)) is None and not watched:
+            raise
+        _report(Lines(traceback.format_exc().splitlines()) if message is None else "error: " + message)
+        return 1
+    return 0
+
+
+def _run(argv: Sequence[str], watched: bool) -> None:
+    parser = Parser("yolo-jax", description="Train, evaluate and run YOLO object detectors.")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in COMMANDS.items():
         command.add_flags(
             subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
         )
-    arguments, unknown = parser.parse_known_args(argv)
     try:
+        arguments, unknown = parser.parse_known_args(argv)
         refuse_unknown(unknown, subparsers.choices[arguments.command])
         if watched:
             watch_buckets()
         with log_to_terminal():
             COMMANDS[arguments.command].run(arguments)
-    except KeyboardInterrupt as stop:
-        print("Interrupted.", file=sys.stderr)
-        return 128 + (stop.args[0] if isinstance(stop, Stopped) else signal.SIGINT)
-    except Exception as error:
-        if (message := _describe(error)) is None and not watched:
-            raise
-        print(traceback.format_exc() if message is None else f"error: {message}", file=sys.stderr)
-        return 1
-    return 0
+    except SystemExit:  # after --help
+        sys.stdout.flush()
+        raise
+    sys.stdout.flush()  # At the exit, a closed pipe or a full disk could no longer be reported.
 
 
-def _describe(error: Exception) -> str | None:
-    """None for a fault of our own."""
-    from yolo_jax.storage.buckets import is_clients_error
-
-    if is_clients_error(error):
-        return str(BucketError(f"A bucket failed: {error}"))
-    if isinstance(error, UserError | BucketError | OSError):
-        return str(error)
-    if is_lost_host(error):
-        return "Another host has stopped; its own output may say why. The same command goes on from the last save."
-    return None
+def _report(message: str) -> None:
+    silence_closed_pipes()
+    print(printable(message), file=sys.stderr)

@@ -6,12 +6,37 @@ import json
 import re
 import typing
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from yolo_jax.config import LOSS_PARTS, Config, leaf_settings
 from yolo_jax.errors import UserError, suggest
+from yolo_jax.text import printable
 
 _HELP = {setting.name: setting.help for setting in leaf_settings(Config)}
+# A later value of any other flag replaces an earlier one, so that an alias or a script can be overridden.
+_INPUTS = ("data", "data_dir", "split", "weights", "cfg", "names", "config", "font")
+
+
+class Parser(argparse.ArgumentParser):
+    """Refuses two values for a flag that names an input, where argparse would drop the first in silence."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.register("action", None, _Store)
+
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
+class _Store(argparse.Action):
+    given: Any = None
+
+    def __call__(self, parser: Any, arguments: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        if self.dest in _INPUTS and self.given not in (None, value):
+            remedy = "To use several datasets, list their images in one data.yaml." if self.dest == "data" else ""
+            raise UserError(f"{flag} is given as both '{self.given}' and '{value}'. Give it once. {remedy}".strip())
+        self.given = value
+        setattr(arguments, self.dest, value)
 
 
 def add_settings(parser: argparse.ArgumentParser, defaults: Any, without: Sequence[str] = ()) -> None:
@@ -103,5 +128,5 @@ def refuse_unknown(unknown: Sequence[str], parser: argparse.ArgumentParser) -> N
 def _json_or_text(text: str) -> Any:
     try:
         return json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         return text

@@ -1,41 +1,17 @@
 """Settings of the whole process. The command makes them; the library never does."""
 
 import atexit
-import contextlib
+import functools
 import gc
-import logging
 import os
 import platform
+import re
 import sys
-from collections.abc import Iterator
-
-from tqdm import tqdm
+from typing import Any
 
 from yolo_jax.machine import cache_folder, usable_cores
 
 HUGE_PAGES = "glibc.malloc.hugetlb"
-
-
-class _AboveProgressBars(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(self.format(record), sys.stderr)
-
-
-@contextlib.contextmanager
-def log_to_terminal() -> Iterator[None]:
-    logger, handler = logging.getLogger("yolo_jax"), _AboveProgressBars()
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    logger.propagate = False  # TFDS and Orbax give the root logger a handler of their own
-    import absl.logging  # noqa: F401  # it must make its logger itself
-
-    for name in ("gcsfs", "absl", "asyncio", "concurrent.futures"):  # these log tracebacks of errors that reach us
-        logging.getLogger(name).setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.propagate = True
 
 
 def ignore_late_callbacks() -> None:
@@ -61,6 +37,27 @@ def cache_compilations() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", os.path.join(cache_folder(), "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
+    _replace_damaged_entries()
+
+
+@functools.cache
+def _replace_damaged_entries() -> None:
+    """A kill or a full disk cuts an entry short. JAX never writes over an entry, and has no public way to drop one."""
+    import jax
+    from etils import epath
+    from jax._src import compilation_cache
+
+    read_entry = compilation_cache.get_executable_and_time
+
+    def read_or_remove(cache_key: str, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return read_entry(cache_key, *arguments, **keywords)
+        except Exception:
+            # If this fails too, JAX warns and compiles.
+            epath.Path(jax.config.values["jax_compilation_cache_dir"], f"{cache_key}-cache").unlink(missing_ok=True)
+            return None, None
+
+    compilation_cache.get_executable_and_time = read_or_remove  # type: ignore[assignment]
 
 
 def use_a_device_per_core() -> None:
@@ -71,12 +68,24 @@ def use_a_device_per_core() -> None:
         jax.config.update("jax_num_cpu_devices", usable_cores())
 
 
-def restart_with_huge_pages() -> None:
-    """XLA maps a CPU step's workspace anew at every call. In 4 KiB pages, that takes a third of a training step.
+def prepare_libraries() -> None:
+    """Sets the variables that OpenCV and XLA read when they start."""
+    os.environ.setdefault("OPENCV_LOG_LEVEL", "OFF")  # Our own messages name the file, and OpenCV's don't.
+    # Vectors wider than 256 bits make `arctan` wrong. The programs that are safe with them ask for them themselves.
+    if xla_flags := os.environ.get("XLA_FLAGS"):
+        os.environ["XLA_FLAGS"] = re.sub(r"--xla_cpu_prefer_vector_width=(?!128|256)\S*", "", xla_flags).strip()
 
-    glibc reads this setting only as a process starts. A user's own value for it is left alone.
+
+def restart_if_needed() -> None:
+    """Starts the process again with the settings that glibc and Python read only as a process starts.
+
+    XLA maps a CPU step's workspace anew at every call, which takes a third of a training step without huge pages.
+    A user's own value for those is left alone. In an ASCII locale, Python can't open a file with an accent in its name.
     """
-    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    wanted, tunables = {}, os.environ.get("GLIBC_TUNABLES", "")
     if platform.libc_ver()[0] == "glibc" and HUGE_PAGES not in tunables:
-        tunables = f"{tunables}:{HUGE_PAGES}=1".lstrip(":")
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": tunables})
+        wanted["GLIBC_TUNABLES"] = f"{tunables}:{HUGE_PAGES}=1".lstrip(":")
+    if sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1":
+        wanted["PYTHONUTF8"] = "1"
+    if wanted:
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | wanted)

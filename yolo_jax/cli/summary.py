@@ -22,6 +22,7 @@ def run(arguments: argparse.Namespace) -> None:
     from yolo_jax.models.cost import costs
     from yolo_jax.recipes import load_config, validate
     from yolo_jax.report.progress import describe_costs
+    from yolo_jax.report.terminal import show
     from yolo_jax.training.origin import model_spec, read_origin
     from yolo_jax.weights import read_weights
     from yolo_jax.weights.darknet_files import read_cfg
@@ -36,6 +37,4 @@ def run(arguments: argparse.Namespace) -> None:
     if spec.builder:
         raise UserError(f"{arguments.weights} was trained with your own model, which only your program can build.")
     width, height = spec.input_shape(validate(Inference, {"image_size": arguments.image_size}, "settings").image_size)
-    print(
-        f"{len(spec.classes)} classes, {width} × {height} px\n{describe_costs(costs(build_model(spec), width, height))}"
-    )
+    show(f"{len(spec.classes)} classes, {width} × {height} px", describe_costs(costs(build_model(spec), width, height)))

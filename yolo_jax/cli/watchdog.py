@@ -1,5 +1,6 @@
 """Ends a process that would otherwise hang. The buckets' clients try again for up to a quarter of an hour."""
 
+import contextlib
 import os
 import sys
 import threading
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from yolo_jax.errors import BucketError, UserError
+from yolo_jax.text import printable
 
 PATIENCE, GRACE = 60, 5  # seconds
 
@@ -27,13 +29,14 @@ def watch_buckets() -> None:
 
 def _give_up(message: str) -> NoReturn:
     """What is saved is whole at every moment, so there is nothing to wait for."""
-    print(f"error: {message}", file=sys.stderr, flush=True)
+    print(printable(f"error: {message}"), file=sys.stderr, flush=True)
     os._exit(1)
 
 
 def exit_soon(status: int) -> None:
     """After a failure, a thread may still wait for a bucket, and JAX waits for the other hosts."""
-    sys.stdout.flush()
+    with contextlib.suppress(OSError):  # That failure may have been this stream's.
+        sys.stdout.flush()
     _after(GRACE, os._exit, status)
 
 

@@ -1,6 +1,12 @@
-"""Users' text on a terminal."""
+"""Prints results on a terminal."""
+
+from yolo_jax.text import Lines
+
+
+def show(*lines: object, flush: bool = False) -> None:
+    """Prints each argument on a line of its own, with users' text escaped. Only a `Lines` may span several."""
+    print(Lines(map(str, lines)), flush=flush)
 
 
 def printable(text: str) -> str:
-    """A name could otherwise move the cursor, or change the colours."""
-    return "".join(x if x.isprintable() or x == "\n" else ascii(x)[1:-1] for x in text)
+    return Lines(text.split("\n"))

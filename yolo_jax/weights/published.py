@@ -14,6 +14,7 @@ from yolo_jax.data.classes import COCO_NAMES, VOC_NAMES
 from yolo_jax.errors import UserError
 from yolo_jax.machine import local_cache
 from yolo_jax.storage import replace_file, to_path
+from yolo_jax.text import printable
 from yolo_jax.weights.saved import BEST_MODEL
 
 logger = logging.getLogger(__name__)
@@ -82,7 +83,7 @@ def fetch(published: Published) -> epath.Path:
         return to_path(path)
     address = f"{os.environ.get(MIRROR, published.publisher.address).rstrip('/')}/{published.file}"
     remedy = f"Try again, or get it from {address} and put it at {path}"
-    print(f"Downloading {address} ({published.publisher.licence})", file=sys.stderr)
+    print(printable(f"Downloading {address} ({published.publisher.licence})"), file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:
         draft = pathlib.Path(folder, published.file)
         try:
