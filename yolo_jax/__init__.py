@@ -6,6 +6,7 @@ The names below are imported on first use, so that importing the package, and `-
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from yolo_jax import forking  # noqa: F401  # it has to see every fork from now on
 from yolo_jax.config import Config
 from yolo_jax.errors import UserError
 

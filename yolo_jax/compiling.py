@@ -1,35 +1,96 @@
 """How XLA is asked to compile. Options go with each program, so no setting of the process changes."""
 
+import collections
 import functools
 import logging
 import os
 import pathlib
+import re
+import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import jax
+
+from yolo_jax.forking import refuse_forked_process
 
 logger = logging.getLogger(__name__)
 
 # Level 3 unrolls a loop over 16 or 32 channels, and then vectorises across pixels, which is three times slower.
 # Level 2 also compiles in two thirds of the time.
 CPU_OPTIONS = {"xla_backend_optimization_level": 2}
-# 8% faster on AVX-512. Only for our own networks: in jaxlib 0.10 it makes `arctan`, which CIoU needs, wrong.
-WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+VECTOR_WIDTH = "xla_cpu_prefer_vector_width"
+# In jaxlib 0.10, the wide vectors make `arctan` wrong. They are 8% faster on AVX-512, so our own networks use them.
+SAFE_VECTOR_BITS, WIDE_VECTOR_BITS = 256, 512
 MOST_MAPS = 45_000
+RECENT_PROGRAMS = 2  # A run makes new Detectors every epoch: one for validation, and one for its pictures.
 
 
 def compiler_options(*, wide_vectors: bool = False) -> dict[str, Any]:
-    """Less those that the user has chosen."""
-    if jax.default_backend() != "cpu" or jax.config.values["jax_disable_most_optimizations"]:
+    """Returns the options for a program. The user's XLA_FLAGS hold, unless they could make its result wrong."""
+    if jax.default_backend() != "cpu":
         return {}
-    options = CPU_OPTIONS | (WIDE_VECTORS if wide_vectors else {})
-    return {name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
+    flags, options = os.environ.get("XLA_FLAGS", ""), {}
+    if not jax.config.values["jax_disable_most_optimizations"]:
+        wanted = CPU_OPTIONS | ({VECTOR_WIDTH: WIDE_VECTOR_BITS} if wide_vectors else {})
+        options = {name: value for name, value in wanted.items() if name not in flags}
+    if asks_for_wide_vectors(flags) and not wide_vectors:
+        options[VECTOR_WIDTH] = SAFE_VECTOR_BITS
+    return options
+
+
+def asks_for_wide_vectors(xla_flags: str) -> bool:
+    widths = re.findall(rf"--{VECTOR_WIDTH}=[\"']?(\d+)", xla_flags)
+    return bool(widths) and int(widths[-1]) > SAFE_VECTOR_BITS
+
+
+class Compiled:
+    """A program's compilations, one for each shape and device. They are freed with this object."""
+
+    def __init__(self, program: Callable[..., Any]) -> None:
+        # JAX keeps a compilation for as long as the jitted function lives, so that function is ours alone.
+        def call(*arguments: Any) -> Any:
+            return program(*arguments)
+
+        self._nestable = jax.jit(call)
+        self._with_options = functools.cache(lambda **options: jax.jit(call, compiler_options=options))
+
+    def run(self, *arguments: Any, wide_vectors: bool = False) -> Any:
+        """Calls the program with the compiler's options, which JAX takes only outside any other transformation."""
+        refuse_forked_process()
+        return self._with_options(**compiler_options(wide_vectors=wide_vectors))(*arguments)
+
+    def nested(self, *arguments: Any) -> Any:
+        """Calls the program in a way that also works inside the user's `jit` or `vmap`."""
+        refuse_forked_process()
+        return self._nestable(*arguments)
+
+
+_in_use: weakref.WeakValueDictionary[Callable[..., Any], Compiled] = weakref.WeakValueDictionary()
+_recent: collections.deque[Compiled] = collections.deque(maxlen=RECENT_PROGRAMS)
+_lock = threading.Lock()
+
+
+def compiled(program: Callable[..., Any]) -> Compiled:
+    """Returns the compilations that all equal programs share. Keep the result for as long as you need them.
+
+    They are freed when nobody keeps them any more, and they are not among the few most recently asked for.
+    """
+    refuse_forked_process()
+    with _lock:
+        if (shared := _in_use.get(program)) is None:
+            spare_memory_maps()
+            shared = _in_use[program] = Compiled(program)
+        if shared in _recent:
+            _recent.remove(shared)
+        _recent.append(shared)
+        return shared
 
 
 def run_compiled(program: Callable[..., Any], *arguments: Any, wide_vectors: bool = False) -> Any:
-    """`jax.jit(program)(*arguments)`, outside any other transformation. Equal programs share their compilations."""
-    return _caller(**compiler_options(wide_vectors=wide_vectors))(program, *arguments)
+    """Does `jax.jit(program)(*arguments)`, outside any other transformation, for a caller that keeps nothing."""
+    return compiled(program).run(*arguments, wide_vectors=wide_vectors)
 
 
 class Recompiled:
@@ -56,8 +117,3 @@ def spare_memory_maps() -> bool:
     if is_full := maps.exists() and maps.read_bytes().count(b"\n") > MOST_MAPS:
         jax.clear_caches()
     return is_full
-
-
-@functools.cache
-def _caller(**options: Any) -> Callable[..., Any]:
-    return jax.jit(lambda program, *arguments: program(*arguments), static_argnums=0, compiler_options=options)
