@@ -15,7 +15,7 @@ from yolo_jax.cli import main
 from yolo_jax.config import EVALUATION
 from yolo_jax.data.classes import COCO_NAMES
 from yolo_jax.evaluation import coco_metrics, mistakes
-from yolo_jax.evaluation.coco_results import encode_results
+from yolo_jax.evaluation.coco_results import write_results
 from yolo_jax.evaluation.page import render
 
 CLASSES = ["<script>document.title='x'</script>", 'a "b" & {{c}} </svg>', "猫" * 60]
@@ -91,7 +91,7 @@ def test_results_have_the_datasets_own_ids_and_score_alike_in_pycocotools(tmp_pa
     document["categories"] = [{"id": 90, "name": "p"}, {"id": 4, "name": "q"}]
     labels.write_text(json.dumps(document))
     assert evaluate("--coco-json", results) == 0  # with no labels, as a test split has
-    assert evaluate("--coco-json", labels) == 1 and "holds the dataset's labels" in capsys.readouterr().err
+    assert evaluate("--coco-json", labels) == 1 and "is never replaced" in capsys.readouterr().err
 
     found = json.loads(results.read_text())
     assert {(each["image_id"], each["category_id"]) for each in found} == {(77, 4), (77, 90)}
@@ -105,7 +105,8 @@ def test_results_have_the_datasets_own_ids_and_score_alike_in_pycocotools(tmp_pa
 
 
 @pytest.mark.parametrize(("classes", "expected"), [(COCO_NAMES, 90), ([f"kind {n}" for n in range(80)], 79)])
-def test_a_dataset_with_no_ids_gets_cocos_or_its_own_numbers(classes, expected):
+def test_a_dataset_with_no_ids_gets_cocos_or_its_own_numbers(classes, expected, tmp_path):
     split = dataclasses.replace(SPLIT, classes=tuple(classes))
-    (result,) = json.loads(encode_results(split, [make_found([], [], []), make_found([B, A], [0.5, 0.4], [79, -1])]))
+    write_results(tmp_path / "a.json", split, [make_found([], [], []), make_found([B, A], [0.5, 0.4], [79, -1])])
+    (result,) = json.loads((tmp_path / "a.json").read_text())
     assert result == {"image_id": 1, "category_id": expected, "bbox": [30, 30, 40, 40], "score": 0.5}

@@ -43,13 +43,18 @@ def _score(arguments: argparse.Namespace) -> None:
 
     from yolo_jax import hosts
     from yolo_jax.data.sources import open_classified, open_dataset
-    from yolo_jax.evaluation.coco import warn_of_dense_images
-    from yolo_jax.evaluation.evaluate import check_scorable, predict_split
+    from yolo_jax.data.sources.checksums import identify_split
+    from yolo_jax.evaluation.evaluate import check_scorable, predict_split, with_room_for
     from yolo_jax.inference import load
-    from yolo_jax.storage import absolute
+    from yolo_jax.storage import check_outputs
+    from yolo_jax.storage.output_kinds import COCO_RESULTS, EVALUATION_PAGE, SCORES
 
-    settings = dataclasses.asdict(EVALUATION) | given_settings(arguments, Inference)
-    model = load(arguments.weights, cfg=arguments.cfg, names=arguments.names, **settings)
+    if hosts.is_first():
+        check_outputs(
+            (arguments.json, SCORES), (arguments.coco_json, COCO_RESULTS), (arguments.report, EVALUATION_PAGE)
+        )
+    given = given_settings(arguments, Inference)
+    model = load(arguments.weights, cfg=arguments.cfg, names=arguments.names, **dataclasses.asdict(EVALUATION) | given)
     if model.spec.task != "detection" and (arguments.metric != "coco" or arguments.report or arguments.coco_json):
         raise UserError(
             f"{arguments.weights} is a classifier, and is scored by top-1 and top-5. "
@@ -62,36 +67,47 @@ def _score(arguments: argparse.Namespace) -> None:
     split = dataclasses.replace(split, classes=split.classes or model.classes)
     if not unscored:
         check_scorable(split)
-    for written in filter(None, (arguments.json, arguments.coco_json, arguments.report)):
-        if str(absolute(written)) in (split.origin, dataset.origin):
-            raise UserError(f"{written} holds the dataset's labels. Name another file to write.")
+    if "max_boxes" not in given:
+        model = with_room_for(model, split)
     if hosts.count() > 1:
-        hosts.agree(model.identity() | {"the data": split.identity(), "metric": arguments.metric})
-    if arguments.metric == "coco":
-        warn_of_dense_images(split)
+        hosts.agree(model.identity() | {"the data": identify_split(split), "metric": arguments.metric})
     total, hidden = len(hosts.own_share(range(len(split)))), None if hosts.is_first() else True
     progress = functools.partial(tqdm, total=total, unit=" images", disable=hidden, leave=False)
     results = predict_split(model, split, progress)
     if hosts.is_first():
-        _show(arguments, model, split, results)
+        _report(arguments, model, split, results)
 
 
-def _show(arguments: argparse.Namespace, model: Any, split: Any, results: list[Any]) -> None:
-    from yolo_jax.evaluation.coco_results import encode_results
+def _report(arguments: argparse.Namespace, model: Any, split: Any, results: list[Any]) -> None:
+    from yolo_jax.evaluation.density import describe_limits, limits_for
     from yolo_jax.evaluation.evaluate import is_scorable, score
     from yolo_jax.report.progress import describe_metrics
-    from yolo_jax.storage import replace_file, to_path
+    from yolo_jax.report.terminal import show
 
-    print(f"{split.origin}: {len(split)} images at {model.image_size} px")
-    if is_scorable(split):
-        print(describe_metrics(metrics := score(split, results, arguments.metric)))
+    heading = f"{split.origin}: {len(split)} images at {model.image_size} px"
+    metrics = score(model, split, results, arguments.metric) if is_scorable(split) else None
+    if metrics and model.spec.task == "detection":
+        limits = limits_for(split)._replace(max_boxes=model.settings.max_boxes)
+        heading += f"; {describe_limits(limits, arguments.metric)}"
+    try:
+        show(heading, *([describe_metrics(metrics)] if metrics else []))
+    finally:  # The files are written even if nobody reads the table to its end.
+        _write_files(arguments, model, split, results, metrics)
+
+
+def _write_files(arguments: argparse.Namespace, model: Any, split: Any, results: list[Any], metrics: Any) -> None:
+    from yolo_jax.evaluation.coco import coco_metrics
+    from yolo_jax.evaluation.coco_results import write_results
+    from yolo_jax.storage import write_output
+    from yolo_jax.storage.output_kinds import EVALUATION_PAGE, SCORES
+
     if arguments.json:
-        replace_file(to_path(arguments.json), f"{json.dumps(metrics, indent=2)}\n".encode())
+        write_output(arguments.json, SCORES, f"{json.dumps(metrics, indent=2)}\n".encode())
     if arguments.coco_json:
-        replace_file(to_path(arguments.coco_json), encode_results(split, results))
+        write_results(arguments.coco_json, split, results)
     if arguments.report:
         from yolo_jax.evaluation.page import render
 
-        metrics = metrics if arguments.metric == "coco" else score(split, results, "coco")
+        metrics = metrics if arguments.metric == "coco" else coco_metrics(split, results)
         page = render(split, results, metrics, weights=arguments.weights, settings=model.program.suppression)
-        replace_file(to_path(arguments.report), page)
+        write_output(arguments.report, EVALUATION_PAGE, page)

@@ -1,82 +1,147 @@
-"""COCO's average precision, computed by faster-coco-eval."""
+"""COCO's average precision, as pycocotools computes it, in memory that grows only with the number of detections."""
 
-import logging
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from faster_coco_eval import COCO, COCOeval_faster
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int, UInt8
 
-from yolo_jax.data.example import Split
+from yolo_jax.data.example import Annotation, Split
+from yolo_jax.evaluation.density import limits_for
+from yolo_jax.evaluation.matching import box_areas, match_greedily, overlapping_pairs, ranks_in_groups, truth_boxes
 from yolo_jax.inference import Found
 
-logger = logging.getLogger(__name__)
-
-MOST_SCORED = 100  # detections of one class in one image, by the protocol
+IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
+RECALLS = np.linspace(0, 1, 101)
+AREA_RANGES = np.array([[0, 1e10], [0, 32**2], [32**2, 96**2], [96**2, 1e10]])  # all, small, medium and large
+RECALL_LIMITS = (1, 10, 100)  # detections of one class in one image
 SUMMARY = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large", "ar1", "ar10", "ar100")
-OUTSIDE_EVERY_AREA_RANGE = -1.0  # the protocol then counts a truth neither as found nor as missed
+DETECTIONS_AT_ONCE = 2**15
+
+
+class _Outcomes(NamedTuple):
+    """What became of each detection. The flags are packed bits, one for each area range and IoU threshold."""
+
+    labels: Int[np.ndarray, "n"]
+    scores: Float[np.ndarray, "n"]
+    ranks: Int[np.ndarray, "n"]  # among the detections of its class in its image
+    hit: UInt8[np.ndarray, "n bytes"]
+    counted: UInt8[np.ndarray, "n bytes"]  # as a true or a false positive
 
 
 def coco_metrics(split: Split, found: Sequence[Found]) -> dict[str, Any]:
-    """Fractions, or None where there is no truth to score. Labels are the split's; those of −1 are left out."""
-    truths, detections = [], []
-    for image, (annotation, result) in enumerate(zip(split.annotations, found, strict=True)):
-        boxes = corner_and_size(annotation.boxes * np.array([result.width, result.height] * 2, float))
-        areas = np.where(np.isnan(annotation.areas), boxes[:, 2] * boxes[:, 3], annotation.areas)
-        areas[annotation.difficult] = OUTSIDE_EVERY_AREA_RANGE
-        truths += _records(image, bbox=boxes, category_id=annotation.labels, area=areas, iscrowd=annotation.crowd * 1)
-        boxes = corner_and_size(result.boxes.astype(float))
-        records = _records(
-            image, bbox=boxes, category_id=result.labels, area=boxes[:, 2] * boxes[:, 3], score=result.scores
-        )
-        detections += [record for record in records if record["category_id"] >= 0]
+    """Returns fractions, or None where there is no ground truth. Labels are the split's; those of −1 are left out.
 
-    scorer = COCOeval_faster(_index(split, truths), _index(split, detections), "bbox", print_function=lambda *_: None)
-    scorer.evaluate()
-    scorer.accumulate()
-    scorer.summarize()
-    precision = scorer.eval["precision"][..., -1]  # (IoU thresholds, recalls, classes, areas), at 100 detections
-    counts = np.bincount(
-        np.concatenate([a.labels[~(a.crowd | a.difficult)] for a in split.annotations]), minlength=len(split.classes)
-    )
-    classes = [
-        {"name": name, "boxes": int(count), **_class_scores(each)}
-        for name, count, each in zip(split.classes, counts, np.moveaxis(precision, 2, 0), strict=True)
+    `max_per_class` says how many detections of one class in one image were scored: 100, or more for crowded images.
+    """
+    limit, classes = limits_for(split).max_per_class, len(split.classes)
+    truth_counts = np.zeros((classes, len(AREA_RANGES)), int)
+    parts = [_judge(images, limit, truth_counts) for images in _in_batches(split, found)]
+    outcomes = _Outcomes(*map(np.concatenate, zip(*parts, strict=True)))
+    del parts
+    order = np.lexsort((-outcomes.scores, outcomes.labels))
+    outcomes = _Outcomes(*(each[order] for each in outcomes))
+
+    aps = np.zeros((classes, len(AREA_RANGES), len(IOU_THRESHOLDS)))
+    hits_within = np.zeros((classes, len(RECALL_LIMITS)))
+    for bit, (area, threshold) in enumerate(np.ndindex(aps.shape[1:])):
+        hit, counted = (flags[:, bit // 8] & (128 >> bit % 8) > 0 for flags in (outcomes.hit, outcomes.counted))
+        curves = precision_at_recalls(outcomes.labels[counted], hit[counted], truth_counts[:, area])
+        aps[:, area, threshold] = curves.mean(axis=1)
+        if area == 0:
+            np.add.at(hits_within, outcomes.labels[hit], outcomes.ranks[hit, None] < RECALL_LIMITS)
+
+    boxes = truth_counts[:, 0]
+    recalls = hits_within[boxes > 0] / boxes[boxes > 0, None] / len(IOU_THRESHOLDS)
+    rows = [
+        {"name": name, "boxes": int(boxes[label]), **_mean_aps(aps[[label]], truth_counts[[label]])}
+        for label, name in enumerate(split.classes)
     ]
-    summary = {name: _score(value) for name, value in zip(SUMMARY, scorer.stats, strict=False)}
-    return {**summary, "images": len(split), "classes": classes}
+    summary = _mean_aps(aps, truth_counts) | {
+        f"ar{most}": _mean(each) for most, each in zip(RECALL_LIMITS, recalls.T, strict=True)
+    }
+    return {**summary, "max_per_class": limit, "images": len(split), "classes": rows}
+
+
+def precision_at_recalls(
+    labels: Int[np.ndarray, "n"], hit: Bool[np.ndarray, "n"], truth_counts: Int[np.ndarray, "classes"]
+) -> Float[np.ndarray, "classes 101"]:
+    """Returns the best precision at each of RECALLS or more. Detections are in order of class, and then best first."""
+    places, every_class = np.flatnonzero(hit), np.arange(len(truth_counts), dtype=labels.dtype)
+    classes = labels[places]
+    true_positives = np.arange(1, len(places) + 1) - np.searchsorted(classes, every_class)[classes]
+    detections = places + 1 - np.searchsorted(labels, every_class)[classes]
+    reached = np.searchsorted(RECALLS, true_positives / truth_counts[classes], side="right") - 1
+    curves = np.zeros((len(truth_counts), len(RECALLS)))
+    np.maximum.at(curves, (classes, reached), true_positives / detections)
+    return np.maximum.accumulate(curves[:, ::-1], axis=1)[:, ::-1]
+
+
+def _in_batches(split: Split, found: Sequence[Found]) -> Iterator[list[tuple[Annotation, Found]]]:
+    images = list(zip(split.annotations, found, strict=True))
+    if all(isinstance(annotation.image_id, int) for annotation, _ in images):
+        images.sort(key=lambda image: image[0].image_id or 0)  # pycocotools ranks equal scores by their images' ids.
+    size = max(DETECTIONS_AT_ONCE // max(1, *(len(each.scores) for each in found)), 1)
+    return (images[start : start + size] for start in range(0, len(images), size))
+
+
+def _judge(
+    images: list[tuple[Annotation, Found]], limit: int, truth_counts: Int[np.ndarray, "classes areas"]
+) -> _Outcomes:
+    """Matches some images' detections, and adds their ground truth to `truth_counts`."""
+    annotations, found = zip(*images, strict=True)
+    truths = np.concatenate([truth_boxes(*image) for image in images])
+    truth_labels, crowd, difficult, areas = _joined(annotations, "labels", "crowd", "difficult", "areas")
+    ignored = ~_in_area_ranges(np.where(np.isnan(areas), box_areas(truths), areas)) | (crowd | difficult)[:, None]
+    np.add.at(truth_counts, truth_labels, ~ignored)
+
+    boxes, scores, labels = _joined(found, "boxes", "scores", "labels")
+    groups = _groups(found, len(truth_counts))
+    kept = np.lexsort((-scores, groups))
+    kept = kept[labels[kept] >= 0]
+    ranks = ranks_in_groups(groups[kept])
+    kept, ranks = kept[ranks < limit], ranks[ranks < limit]
+    boxes, groups = boxes[kept].astype(float), groups[kept]
+
+    pairs = overlapping_pairs(boxes, groups, truths, _groups(annotations, len(truth_counts)), crowd)
+    matches = match_greedily(pairs, groups, IOU_THRESHOLDS, ignored, crowd)
+    # An unmatched detection is a false positive only in the area ranges that it belongs to.
+    counted = np.repeat(_in_area_ranges(box_areas(boxes))[..., None], len(IOU_THRESHOLDS), axis=2)
+    hit, rows = np.zeros_like(counted), np.unique(pairs.detections)
+    matched = matches[rows] >= 0
+    hit[rows] = matched & ~ignored[matches[rows], np.arange(len(AREA_RANGES))[:, None]]
+    counted[rows] = np.where(matched, hit[rows], counted[rows])
+    flags = (np.packbits(each.reshape(-1, len(AREA_RANGES) * len(IOU_THRESHOLDS)), axis=1) for each in (hit, counted))
+    return _Outcomes(labels[kept].astype(np.int32), scores[kept], ranks, *flags)
+
+
+def _joined(images: Sequence[Any], *fields: str) -> list[np.ndarray]:
+    return [np.concatenate([getattr(image, field) for image in images]) for field in fields]
+
+
+def _groups(images: Sequence[Annotation | Found], classes: int) -> Int[np.ndarray, "n"]:
+    """Gives each class in each image its own number."""
+    return np.concatenate([image.labels.astype(int) + index * classes for index, image in enumerate(images)])
+
+
+def _in_area_ranges(areas: Float[np.ndarray, "n"]) -> Bool[np.ndarray, "n areas"]:
+    return (areas[:, None] >= AREA_RANGES[:, 0]) & (areas[:, None] <= AREA_RANGES[:, 1])
+
+
+def _mean_aps(
+    aps: Float[np.ndarray, "classes areas thresholds"], truth_counts: Int[np.ndarray, "classes areas"]
+) -> dict[str, float | None]:
+    """Averages over the classes that have ground truth in each area range."""
+    whole, *by_size = (aps[truth_counts[:, area] > 0, area] for area in range(len(AREA_RANGES)))
+    return dict(zip(SUMMARY, map(_mean, [whole, whole[:, 0], whole[:, 5], *by_size]), strict=False))
+
+
+def _mean(values: Float[np.ndarray, "..."]) -> float | None:
+    return float(values.mean()) if values.size else None
+
+
+from yolo_jax.evaluation.density import log_raised_limits as _log  # noqa
 
 
 def warn_of_dense_images(split: Split) -> None:
-    dense = sum(np.bincount(each.labels, minlength=1).max() > MOST_SCORED for each in split.annotations)
-    if dense:
-        message = "%s: %d images have over %d objects of one class. COCO's AP scores no more, so it can't reach 1."
-        logger.warning(message, split.origin, dense, MOST_SCORED)
-
-
-def corner_and_size(boxes: Float[np.ndarray, "n 4"]) -> Float[np.ndarray, "n 4"]:
-    return np.concatenate([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], axis=1)
-
-
-def _class_scores(precision: Float[np.ndarray, "thresholds recalls areas"]) -> dict[str, float | None]:
-    whole, *by_size = np.moveaxis(precision, -1, 0)
-    return {
-        name: _score(each.mean()) for name, each in zip(SUMMARY, [whole, whole[0], whole[5], *by_size], strict=False)
-    }
-
-
-def _records(image: int, **columns: np.ndarray) -> list[dict[str, Any]]:
-    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
-    return [dict(zip(columns, row, strict=True), image_id=image) for row in rows]
-
-
-def _index(split: Split, records: list[dict[str, Any]]) -> COCO:
-    for number, record in enumerate(records, start=1):  # to the protocol, an id of 0 means "unmatched"
-        record["id"] = number
-    images, categories = ([{"id": index} for index in range(count)] for count in (len(split), len(split.classes)))
-    return COCO({"images": images, "categories": categories, "annotations": records})
-
-
-def _score(value: float) -> float | None:
-    return float(value) if value >= 0 else None
+    _log(split, "coco")

@@ -2,31 +2,44 @@
 
 import json
 import pathlib
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+from etils import epath
 
 from yolo_jax.data.classes import COCO_IDS, COCO_NAMES, find_classes
 from yolo_jax.data.example import Split
-from yolo_jax.evaluation.coco import corner_and_size
 from yolo_jax.inference import Found
+from yolo_jax.storage import write_output
+from yolo_jax.storage.output_kinds import COCO_RESULTS
 
 
-def encode_results(split: Split, found: Sequence[Found]) -> bytes:
-    """Labels are the split's; those of −1 are left out."""
+def write_results(path: epath.PathLike, split: Split, found: Sequence[Found]) -> None:
+    """Labels are the split's; those of −1 are left out. The text is never all in memory, as it may be gigabytes."""
+    with tempfile.TemporaryDirectory() as folder:
+        with (draft := pathlib.Path(folder, "results.json")).open("w", encoding="ascii") as file:
+            file.write("[")
+            for index, records in enumerate(filter(None, _records(split, found))):
+                file.write((", " if index else "") + json.dumps(records)[1:-1])
+            file.write("]")
+        write_output(path, COCO_RESULTS, draft)
+
+
+def _records(split: Split, found: Sequence[Found]) -> Iterator[list[dict[str, object]]]:
+    """Yields the records of one image at a time."""
     categories = _category_ids(split)
-    results = [
-        {"image_id": image, "category_id": categories[label], "bbox": box, "score": score}
-        for image, each in zip(_image_ids(split), found, strict=True)
-        for label, box, score in zip(
-            each.labels.tolist(),
-            corner_and_size(each.boxes.astype(float)).round(3).tolist(),
-            each.scores.astype(float).round(6).tolist(),
-            strict=True,
+    for image, each in zip(_image_ids(split), found, strict=True):
+        boxes = each.boxes.astype(float)
+        boxes[:, 2:] -= boxes[:, :2]
+        rows = zip(
+            each.labels.tolist(), boxes.round(3).tolist(), each.scores.astype(float).round(6).tolist(), strict=True
         )
-        if label >= 0 and categories[label] is not None
-    ]
-    return json.dumps(results).encode()
+        yield [
+            {"image_id": image, "category_id": categories[label], "bbox": box, "score": score}
+            for label, box, score in rows
+            if label >= 0 and categories[label] is not None
+        ]
 
 
 def _category_ids(split: Split) -> Sequence[int | str | None]:

@@ -1,22 +1,26 @@
 """Run a model over a split, and score it."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from yolo_jax import hosts
-from yolo_jax.config import Metric
+from yolo_jax.config import EVALUATION, Inference, Metric
 from yolo_jax.data.classes import match_classes
 from yolo_jax.data.example import Split
 from yolo_jax.errors import UserError
 from yolo_jax.evaluation.accuracy import accuracy_metrics
 from yolo_jax.evaluation.coco import coco_metrics
+from yolo_jax.evaluation.density import limits_for
 from yolo_jax.evaluation.voc import voc_metrics
-from yolo_jax.inference import Classified, Classifier, Detector
+from yolo_jax.inference import Classifier, Detector
 from yolo_jax.inference.inputs import Encoded
 from yolo_jax.threads import map_ahead
 
 Watch = Callable[[Iterator[Any]], Iterable[Any]]
+
+IMAGES_IN_AN_EXCHANGE = 1024  # An exchange between hosts holds several padded copies of its results.
 
 
 def evaluate(
@@ -26,13 +30,25 @@ def evaluate(
     *,
     metric: Metric = "coco",
 ) -> dict[str, Any]:
-    """A detector's `metric`, or a classifier's accuracy. For the usual thresholds, make it with `config.EVALUATION`.
+    """Returns a detector's `metric`, or a classifier's accuracy. `config.EVALUATION` has the usual thresholds.
 
-    The results pass through `watch` as they come, which may show progress. Inside `hosts.together`, each host takes
-    its share of the images.
+    For a split of crowded images, the detector's `max_boxes` is raised, unless you chose it. The results pass through
+    `watch` as they come, which may show progress. Inside `hosts.together`, each host takes its share of the images.
     """
     check_scorable(split)
-    return score(split, predict_split(model, split, watch), metric)
+    model = with_room_for(model, split)
+    return score(model, split, predict_split(model, split, watch), metric)
+
+
+def with_room_for(model: Detector | Classifier, split: Split) -> Detector | Classifier:
+    """Returns a model whose `max_boxes` suits the split's most crowded image, unless the user chose that setting."""
+    current = model.settings.max_boxes
+    is_default = current in (EVALUATION.max_boxes, Inference.max_boxes) and not getattr(model, "chose_max_boxes", False)
+    if not (isinstance(model, Detector) and is_default and current < (needed := limits_for(split).max_boxes)):
+        return model
+    roomier = model.with_settings(dataclasses.replace(model.settings, max_boxes=needed))
+    roomier.warn_at_limit = model.warn_at_limit
+    return roomier
 
 
 def predict_split(model: Detector | Classifier, split: Split, watch: Watch = iter) -> list[Any]:
@@ -44,15 +60,21 @@ def predict_split(model: Detector | Classifier, split: Split, watch: Watch = ite
 
     images = map_ahead(read, hosts.own_share(range(len(split))), split.readers)
     own = [dataclasses.replace(each, labels=to_data[each.labels]) for each in watch(model.predict(images))]
-    return hosts.join_shares(own, f"{len(split)} images to score")
+    step, results = math.ceil(IMAGES_IN_AN_EXCHANGE / hosts.count()), []
+    for start in range(0, math.ceil(len(split) / hosts.count()), step):
+        results += hosts.join_shares(own[start : start + step], f"{len(split)} images to score")
+    return results
 
 
-def score(split: Split, results: Sequence[Any], metric: Metric) -> dict[str, Any]:
-    if isinstance(results[0], Classified):
+def score(model: Detector | Classifier, split: Split, results: Sequence[Any], metric: Metric) -> dict[str, Any]:
+    if isinstance(model, Classifier):
         return accuracy_metrics(split, results)
     if metric == "coco":
-        return coco_metrics(split, results)
-    return voc_metrics(split, results, eleven_points=metric == "voc07")
+        metrics = coco_metrics(split, results)
+    else:
+        metrics = voc_metrics(split, results, eleven_points=metric == "voc07")
+    classes = metrics.pop("classes")  # This long list stays last in the JSON.
+    return {**metrics, "max_boxes": model.settings.max_boxes, "classes": classes}
 
 
 def is_scorable(split: Split) -> bool:

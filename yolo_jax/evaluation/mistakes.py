@@ -7,10 +7,9 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from yolo_jax.data.example import Annotation, Split
+from yolo_jax.evaluation.coco import precision_at_recalls
+from yolo_jax.evaluation.matching import LEAST_OVERLAP, match_greedily, overlapping_pairs, truth_boxes
 from yolo_jax.inference import Found
-
-LEAST_OVERLAP = 0.5
-RECALLS = np.linspace(0, 1, 101)
 
 
 class Judged(NamedTuple):
@@ -52,14 +51,12 @@ class Tradeoff(NamedTuple):
 
 def judge(annotation: Annotation, found: Found) -> Judged:
     """By COCO's rule: in order of score, a detection takes the free truth of its class that it overlaps most."""
-    every = annotation.boxes * np.array([found.width, found.height] * 2, float)
-    overlaps = pairwise_overlaps(found.boxes, every, annotation.crowd) * (found.labels[:, None] == annotation.labels)
-    counted = ~(annotation.crowd | annotation.difficult)
-    matches = _match(overlaps[:, counted])
-    excused = _match(overlaps[:, ~counted] * (matches < 0)[:, None], annotation.crowd[~counted]) >= 0
-    kept = ~excused & (found.labels >= 0)
+    every, ignored = truth_boxes(annotation, found), annotation.crowd | annotation.difficult
+    taken = _match(found.boxes, found.labels, every, annotation.labels, ignored, annotation.crowd)
+    kept = ~np.append(ignored, False)[taken] & (found.labels >= 0)
+    matches = np.append(np.cumsum(~ignored) - 1, -1).astype(np.int32)[taken]  # numbered among the truths that count
     detections = (each[kept] for each in (found.boxes, found.labels, found.scores, matches))
-    return Judged(every[counted], annotation.labels[counted], *detections)
+    return Judged(every[~ignored], annotation.labels[~ignored], *detections)
 
 
 def judge_all(split: Split, found: Sequence[Found]) -> list[Judged]:
@@ -67,24 +64,22 @@ def judge_all(split: Split, found: Sequence[Found]) -> list[Judged]:
 
 
 def precision_curves(images: Sequence[Judged]) -> dict[int, Float[np.ndarray, "101"]]:
-    """For each class that has truths, the best precision at each of RECALLS or more."""
-    _, labels, hits = _ranked(images)
-    curves = {}
-    for label, truths in zip(
-        *np.unique(np.concatenate([x.truth_labels for x in images]), return_counts=True), strict=True
-    ):
-        found = np.cumsum(hits[labels == label])
-        precision = np.append(found / np.arange(1, len(found) + 1), 0)
-        curves[int(label)] = np.maximum.accumulate(precision[::-1])[::-1][np.searchsorted(found / truths, RECALLS)]
-    return curves
+    """Returns, for each class that has ground truth, the best precision at each of COCO's 101 recalls or more."""
+    scores, labels, hits = _joined(images)
+    order = np.lexsort((-scores, labels))
+    truth_counts = np.bincount(np.concatenate([each.truth_labels for each in images]))
+    curves = precision_at_recalls(labels[order], hits[order], truth_counts)
+    return {label: curves[label] for label in np.flatnonzero(truth_counts).tolist()}
 
 
 def tradeoff(images: Sequence[Judged], lowest: float) -> Tradeoff:
     """At thresholds of three decimals, from the one that the detections were made with."""
-    (scores, _, hits), truths = _ranked(images), sum(len(each.truths) for each in images)
+    (scores, _, hits), truths = _joined(images), sum(len(each.truths) for each in images)
     thresholds = np.arange(min(np.ceil(lowest * 1000), 999), 1000) / 1000
-    kept = np.searchsorted(-scores, -thresholds.astype(scores.dtype))
-    found = np.append(0, np.cumsum(hits))[kept]
+    kept, found = (
+        len(each) - np.searchsorted(np.sort(each), thresholds.astype(scores.dtype), side="right")
+        for each in (scores, scores[hits])
+    )
     return Tradeoff(
         thresholds, np.where(kept, found / np.maximum(kept, 1), 1), found / truths, 2 * found / (kept + truths)
     )
@@ -98,35 +93,27 @@ def confusion(images: Sequence[Judged], classes: int) -> Int[np.ndarray, "classe
     counts = np.zeros((classes + 1, classes + 1), int)
     for image in images:
         matches, wrong = image.matches.copy(), image.false_alarms
-        matches[wrong] = _match(pairwise_overlaps(image.boxes[wrong], image.truths) * image.misses)
+        # The false alarms and the missed truths make up one group, whatever their classes.
+        nothing = np.zeros(len(image.truths), bool)
+        matches[wrong] = _match(image.boxes[wrong], wrong[wrong], image.truths, image.misses, nothing, nothing)
         np.add.at(counts, (np.append(image.truth_labels, classes)[matches], image.labels), 1)
         np.add.at(counts, (image.truth_labels[image._replace(matches=matches).misses], classes), 1)
     return counts
 
 
-def _ranked(images: Sequence[Judged]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _joined(images: Sequence[Judged]) -> tuple[Float[np.ndarray, "n"], Int[np.ndarray, "n"], Bool[np.ndarray, "n"]]:
+    """Returns the scores and labels of all detections, and which of them are right."""
     scores, labels, matches = map(np.concatenate, zip(*((x.scores, x.labels, x.matches) for x in images), strict=True))
-    order = np.argsort(-scores, kind="stable")
-    return scores[order], labels[order], matches[order] >= 0
+    return scores, labels, matches >= 0
 
 
-def _match(overlaps: Float[np.ndarray, "n m"], crowd: Bool[np.ndarray, "m"] | None = None) -> Int[np.ndarray, "n"]:
-    matches, free = np.full(len(overlaps), -1), np.ones(overlaps.shape[1], bool)
-    for row in np.flatnonzero((overlaps >= LEAST_OVERLAP).any(axis=1)):
-        best = (overlaps[row] * free).argmax()
-        if free[best] and overlaps[row, best] >= LEAST_OVERLAP:
-            matches[row], free[best] = best, crowd is not None and crowd[best]
-    return matches
-
-
-def pairwise_overlaps(
-    boxes: Float[np.ndarray, "n 4"], truths: Float[np.ndarray, "m 4"], crowd: Bool[np.ndarray, "m"] | bool = False
-) -> Float[np.ndarray, "n m"]:
-    """IoU; with a crowd, the share of the box that lies in it."""
-    corners = np.maximum(boxes[:, None, :2], truths[:, :2]), np.minimum(boxes[:, None, 2:], truths[:, 2:])
-    common, own = np.maximum(corners[1] - corners[0], 0).prod(axis=2), _area(boxes)[:, None]
-    return common / np.maximum(np.where(crowd, own, own + _area(truths) - common), 1e-9)
-
-
-def _area(boxes: Float[np.ndarray, "n 4"]) -> Float[np.ndarray, "n"]:
-    return (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)
+def _match(
+    boxes: Float[np.ndarray, "n 4"],
+    groups: Int[np.ndarray, "n"],
+    truths: Float[np.ndarray, "m 4"],
+    truth_groups: Int[np.ndarray, "m"],
+    ignored: Bool[np.ndarray, "m"],
+    crowd: Bool[np.ndarray, "m"],
+) -> Int[np.ndarray, "n"]:
+    pairs = overlapping_pairs(boxes, groups, truths, truth_groups, crowd)
+    return match_greedily(pairs, groups, np.array([LEAST_OVERLAP]), ignored[:, None], crowd)[:, 0, 0]

@@ -11,6 +11,7 @@ from PIL import Image
 from yolo_jax.data.example import Split
 from yolo_jax.data.fitting import fitted_size
 from yolo_jax.evaluation import mistakes
+from yolo_jax.evaluation.coco import RECALLS
 from yolo_jax.inference import Found
 from yolo_jax.inference.results import as_data_address
 
@@ -34,7 +35,7 @@ def render(split: Split, found: Sequence[Found], metrics: dict[str, Any], *, wei
         weights=weights,
         settings=settings,
         metrics=metrics,
-        recalls=mistakes.RECALLS,
+        recalls=RECALLS,
         curves=curves,
         mean_curve=np.mean(list(curves.values()), axis=0),
         tradeoff=tradeoff,

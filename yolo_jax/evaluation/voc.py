@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool
 
 from yolo_jax.data.example import Annotation, Split
-from yolo_jax.evaluation.mistakes import LEAST_OVERLAP, pairwise_overlaps
+from yolo_jax.evaluation.matching import overlapping_pairs, truth_boxes
 from yolo_jax.inference import Found
 
 BOTH_ENDS = np.array([0.0, 0, 1, 1])  # a box includes the pixels at both of its ends
@@ -20,9 +20,9 @@ def voc_metrics(split: Split, found: Sequence[Found], *, eleven_points: bool) ->
     Equal scores rank in the order given.
     """
     counts = np.zeros(len(split.classes), int)
-    judged = [(np.empty(0), np.empty(0, int), np.empty(0, bool))]
+    judged = [(np.empty(0, np.float32), np.empty(0, np.int32), np.empty(0, bool))]
     for annotation, result in zip(split.annotations, found, strict=True):
-        counts += np.bincount(annotation.labels[~_excused(annotation)], minlength=len(counts))
+        np.add.at(counts, annotation.labels[~_excused(annotation)], 1)
         hit, ignored = _judge(annotation, result)
         judged.append((result.scores[~ignored], result.labels[~ignored], hit[~ignored]))
     scores, labels, hits = map(np.concatenate, zip(*judged, strict=True))
@@ -52,12 +52,14 @@ def _judge(annotation: Annotation, result: Found) -> tuple[Bool[np.ndarray, "n"]
     hit = np.zeros(len(result.labels), bool)
     if not len(annotation.labels):
         return hit, np.zeros_like(hit)
-    # Rounding undoes the error of float32 fractions, which would decide an overlap of exactly a half.
-    truths = np.round(annotation.boxes * np.array([result.width, result.height] * 2, float), 2)
-    overlaps = pairwise_overlaps(result.boxes + BOTH_ENDS, truths + BOTH_ENDS)
-    overlaps[result.labels[:, None] != annotation.labels] = 0
+    truths = truth_boxes(annotation, result)
+    pairs = overlapping_pairs(result.boxes + BOTH_ENDS, result.labels, truths + BOTH_ENDS, annotation.labels)
     # Unlike in COCO, a detection whose best truth is taken or difficult gets no second choice.
-    best, matched = overlaps.argmax(axis=1), overlaps.max(axis=1) >= LEAST_OVERLAP
+    by_overlap = np.argsort(-pairs.overlaps, kind="stable")
+    detections, firsts = np.unique(pairs.detections[by_overlap], return_index=True)
+    best = np.full(len(hit), -1)
+    best[detections] = pairs.truths[by_overlap[firsts]]
+    matched = best >= 0
     ignored = matched & _excused(annotation)[best]
     ranked = np.argsort(-result.scores, kind="stable")
     claims = ranked[(matched & ~ignored)[ranked]]

@@ -1,5 +1,6 @@
 """`load`: from weights on disk to something that predicts."""
 
+import dataclasses
 from typing import Any
 
 from etils import epath
@@ -38,4 +39,9 @@ def load(
         raise UserError(f"{weights} is a classifier, and --classes filters detections. Leave it out.")
     needed = variable_shapes(build_model(loaded.spec, model))
     check_fit(shapes_of(loaded.variables), needed, str(weights), "Use an unmodified model.")
-    return (Detector if loaded.spec.task == "detection" else Classifier)(loaded, checked, model)
+    if loaded.spec.task != "detection":
+        return Classifier(loaded, checked, model)
+    detector = Detector(loaded, checked, model)
+    # Whoever passes on all the fields of an Inference, such as EVALUATION, has not singled out this one.
+    detector.chose_max_boxes = "max_boxes" in settings and len(settings) < len(dataclasses.fields(Inference))
+    return detector

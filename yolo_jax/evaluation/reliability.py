@@ -1,0 +1,42 @@
+"""Says when a validation split can't be trusted: it is too small, or training has seen its scenes."""
+
+import dataclasses
+import logging
+
+import numpy as np
+
+from yolo_jax.data.example import Split
+from yolo_jax.data.sources.near_duplicates import have_near_duplicates, thumbnails_of
+
+logger = logging.getLogger(__name__)
+
+FEWEST_IMAGES = 30
+MOST_TRAINING, MOST_VALIDATION = 5000, 1000  # images that are compared; a larger split is sampled
+HARMLESS_SHARE = 0.05  # Look-alikes occur by chance too, and so few don't move a score.
+
+
+def warn_if_too_small(validation: Split) -> None:
+    count = sum((~(each.crowd | each.difficult)).any() for each in validation.annotations)
+    if count < FEWEST_IMAGES:
+        logger.warning(
+            "The validation split is too small to mean much: with %d labelled image(s), chance moves its scores a long "
+            "way. Use at least %d, and better a few hundred.",
+            *(count, FEWEST_IMAGES),
+        )
+
+
+def warn_of_near_duplicates(training: Split, validation: Split) -> None:
+    trained, validated = _sample(training, MOST_TRAINING), _sample(validation, MOST_VALIDATION)
+    seen = np.flatnonzero(have_near_duplicates(thumbnails_of(validated), thumbnails_of(trained)))
+    if len(seen) > HARMLESS_SHARE * len(validated):
+        logger.warning(
+            "%d of %d validation images are near-duplicates of training images, as frames of one video are; the first "
+            "is %s. The validation scores will be higher than those on new scenes. For honest ones, give the dataset "
+            "a validation split of other videos or places.",
+            *(len(seen), len(validated), validated.annotations[seen[0]].name),
+        )
+
+
+def _sample(split: Split, most: int) -> Split:
+    sample = split.only(np.linspace(0, len(split) - 1, min(most, len(split)), dtype=int).tolist())
+    return dataclasses.replace(sample, origin=f"{split.origin}, a sample")
