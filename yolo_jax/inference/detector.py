@@ -19,6 +19,7 @@ from yolo_jax.inference.inputs import Source, Unreadable
 from yolo_jax.inference.predictor import Fitted, Images, Predictor, as_fractions
 from yolo_jax.inference.results import Found
 from yolo_jax.models import ModelBuilder, detect
+from yolo_jax.models.input_sizes import input_stride
 from yolo_jax.ops import Detections
 from yolo_jax.weights import Weights
 
@@ -33,7 +34,7 @@ class Detector(Predictor[Found]):
 
     def __init__(self, weights: Weights, settings: Inference | None = None, model: ModelBuilder | None = None) -> None:
         super().__init__(weights, settings, model)
-        traits, chosen = self.spec.traits, dataclasses.asdict(self.settings)
+        chosen = dataclasses.asdict(self.settings)
         chosen |= {name: value for name, value in self.spec.own_nms.items() if chosen[name] is None}
         for name, kind in {"diou_exponent": "diou", "soft_sigma": "soft"}.items():
             if chosen["nms"] != kind and getattr(self.settings, name) != getattr(Inference, name):
@@ -44,7 +45,7 @@ class Detector(Predictor[Found]):
         # Darknet always runs a model at its whole input shape, and pads with another grey.
         is_yolov5 = self.spec.architecture.family == "yolov5"
         self._bucketed, self._grey = is_yolov5 and not self.settings.square, GREY if is_yolov5 else DARKNET_GREY
-        self._stride = traits.stride
+        self._stride = input_stride(self.model, self.spec)  # `program` pads any other size up to a multiple of it
 
     def try_predict(self, sources: Source | Iterable[Source]) -> Iterator[Found | Unreadable]:
         full = 0

@@ -14,6 +14,7 @@ from yolo_jax.layers import ACTIVATIONS, BatchNorm, CrossIterationNorm, CrossMin
 from yolo_jax.models.assembly import assemble
 from yolo_jax.models.classifier import BackboneClassifier, ClassHead
 from yolo_jax.models.darknet.network import from_cfg
+from yolo_jax.models.input_sizes import is_built_in, traced_stride
 from yolo_jax.models.spec import ModelSpec
 from yolo_jax.models.yolo import Yolo
 
@@ -69,7 +70,10 @@ def initialise(model: nn.Module, key: jax.Array) -> dict[str, Any]:
 
 def first_input_shape(model: nn.Module) -> tuple[int, int]:
     """The variables don't depend on the input's size, but a model may name the `input_shape` that it runs at."""
-    return getattr(model, "input_shape", (64, 64))
+    if hasattr(model, "input_shape"):
+        return model.input_shape
+    side = 64 if is_built_in(model) else max(64, traced_stride(model))
+    return side, side
 
 
 def is_head(name: str) -> bool:

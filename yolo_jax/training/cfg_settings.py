@@ -11,6 +11,7 @@ from yolo_jax.models import ModelSpec
 from yolo_jax.models.darknet.cfg import Section, read_sections
 from yolo_jax.models.darknet.graph import NEUTRAL
 from yolo_jax.recipes import flatten, nest, validate
+from yolo_jax.text import Lines
 
 Translate = Callable[[float], Any]
 
@@ -114,7 +115,7 @@ def describe_unused_keys(spec: ModelSpec, config: Config) -> str | None:
     if spec.aspect != 1:
         unused[f"training is on squares of {config.image_size} px"]["its width and height"] = None
     lines = [f"  {', '.join(keys)}: {instead}" for instead, keys in unused.items()]
-    return "\n".join(["These keys of the cfg are not used:", *lines]) if lines else None
+    return Lines(["These keys of the cfg are not used:", *lines]) if lines else None
 
 
 def _translated(spec: ModelSpec) -> Iterator[tuple[Section, str, str, Any]]:

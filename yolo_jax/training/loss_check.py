@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from yolo_jax.losses.parts import attribute, call_part
 from yolo_jax.losses.terms import statistics_among
 from yolo_jax.models import Level
 from yolo_jax.ops import Truths
+from yolo_jax.text import Lines
 from yolo_jax.training.blame import lines_behind_non_finite
 from yolo_jax.training.plugin_files import describe_failure, describe_line
 
@@ -75,12 +77,12 @@ class Unfit(Exception):
 
 
 def check_part(role: str, part: Any, levels: Sequence[Level] = ()) -> None:
-    """`levels` have the shapes of the model's output for one image. A box or score loss needs none."""
+    """`levels` have the shapes of the model's output for one image. A box loss needs none."""
     files = _files_of(part)
     title = f"The {ROLES[role]} {attribute(part, '__name__', type(part).__name__)}"
 
     def fail(problem: str, case: Case, place: str = "") -> UserError:
-        return UserError(f"{title} {problem}\n  input: {case.description}{place or _definition(part)}")
+        return _in_lines(f"{title} {problem}\n  input: {case.description}{place or _definition(part)}")
 
     attempt = functools.partial(_attempt, role, part)
     cases, compiled, outcomes = list(_cases(role, levels)), jax.jit(attempt), []
@@ -92,7 +94,7 @@ def check_part(role: str, part: Any, levels: Sequence[Level] = ()) -> None:
             raise fail(str(error), case) from None
         except Exception as error:
             failure = describe_failure(error, files, otherwise=_definition(part))
-            raise UserError(f"{title} failed. {failure}\n  input: {case.description}") from error
+            raise _in_lines(f"{title} failed. {failure}\n  input: {case.description}") from error
         for name, result in outcome._asdict().items():
             if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(result)):
                 lines = lines_behind_non_finite(lambda *inputs, name=name: getattr(attempt(*inputs), name), *arguments)
@@ -117,6 +119,10 @@ def check_part(role: str, part: Any, levels: Sequence[Level] = ()) -> None:
     if role != "assigner" and (case := _depends_on_batch(role, part, cases)):
         remedy = "Give totals and counts that add up over images" if role == "kind" else "Keep a mean as state instead"
         raise fail(f"depends on the rest of the batch, and so on the padding and the devices. {remedy}.", case)
+
+
+def _in_lines(message: str) -> UserError:
+    return UserError(Lines(message.split("\n")))
 
 
 def _attempt(role: str, part: Any, predicted: Any, target: Any, progress: Any) -> Outcome:
@@ -165,7 +171,7 @@ def _cases(role: str, levels: Sequence[Level]) -> Iterator[Case]:
             tiled = (np.tile(np.array(box, np.float32), (2, 3, 1)) for box in pair)
             yield Case(f"{name}: predicted {pair[0]}, target {pair[1]}", *tiled)
     elif role in ("objectness", "classes"):
-        shape = (2, 3) if role == "objectness" else (2, 3, 4)
+        shape = _score_shape(role, levels[0])
         for logit, target in itertools.product(LOGITS, TARGETS):
             yield Case(f"logit {logit}, target {target}", *(np.full(shape, x, np.float32) for x in (logit, target)))
     else:
@@ -179,6 +185,13 @@ def _cases(role: str, levels: Sequence[Level]) -> Iterator[Case]:
                 f"{name}, {boxes[0, : len(shares)].astype(float).round(1).tolist()}, in {side} px, padded with zeros"
             )
             yield Case(f"{shown}; raw outputs {'random' if spread else 'all 0'}", raw, truths)
+
+
+def _score_shape(role: str, level: Level) -> tuple[int, ...]:
+    """As in the run: (batch, slots) for objectness, and (batch, matches, classes) for classes."""
+    last = math.prod(level.raw.shape[1:4]) if role == "objectness" else level.raw.shape[-1] - 5
+    batch, matches, *_ = (length for length in (2, 3, 5) if length != last)
+    return (batch, last) if role == "objectness" else (batch, matches, last)
 
 
 def _side(levels: Sequence[Level]) -> int:

@@ -1,6 +1,6 @@
 """The detection loss that a recipe describes, with the user's own parts in it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,7 +21,13 @@ from yolo_jax.losses.yolov5 import Yolov5LossWithLoneClass
 from yolo_jax.training.plugin_files import Source, load_parts, settings_taken_by
 
 KEYWORDS = {"kind": "loss", "box": "box_loss", "assigner": "assigner"}  # of `train`, by the setting that each replaces
-_OF_BUILT_IN_LOSSES = ("box_gain", "objectness_gain", "class_gain", "label_smoothing")
+
+# A built-in assigner's keywords, and the settings that fill them.
+_THRESHOLDS: dict[Assigner, dict[str, str]] = {
+    assign_by_side_ratio: {"limit": "anchor_ratio"},
+    assign_by_anchor_iou: {"anchor_iou": "anchor_iou", "ignore_iou": "ignore_iou"},
+    assign_best_anchor: {"ignore_iou": "ignore_iou"},
+}
 
 
 class BuiltLoss(NamedTuple):
@@ -30,6 +36,7 @@ class BuiltLoss(NamedTuple):
         str, Any
     ]  # the parts that are the user's or have the user's settings, by their settings' names within `loss`
     sources: dict[str, Source]  # of those that came from files
+    thresholds: Collection[str] = ()  # the settings within `loss` that its assigner reads
 
     @property
     def trains_lone_class(self) -> bool:
@@ -48,13 +55,9 @@ def build_loss(settings: Loss, run_images: int, passed: Mapping[str, Any] | None
     for role in given.keys() & {role for role, name in names.items() if is_plugin(name)}:
         raise UserError(f"`{KEYWORDS[role]}` and loss.{role} {names[role]} both give that part. Leave one out.")
     if is_plugin(settings.kind) or "kind" in given:
-        idle = [f"`{KEYWORDS[role]}`" for role in given if role != "kind"]
-        idle += [f"loss.{role} {name}" for role, name in names.items() if role != "kind"]
-        idle += [f"loss.{name}" for name in _OF_BUILT_IN_LOSSES if getattr(settings, name) != getattr(Loss, name)]
-        if idle:
-            raise UserError(
-                f"Your loss replaces the whole loss, so {' and '.join(idle)} would not be used. Leave it out."
-            )
+        if idle := " and ".join(f"`{KEYWORDS[role]}`" for role in given if role != "kind"):
+            raise UserError(f"Your loss replaces the whole loss, so {idle} would not be used. Leave it out.")
+        names = {"kind": settings.kind}  # `find_idle_settings` objects to other parts, unless a cfg named them
     if not is_plugin(settings.kind):
         names.pop("kind", None)
 
@@ -62,7 +65,15 @@ def build_loss(settings: Loss, run_images: int, passed: Mapping[str, Any] | None
     parts, sources, given_settings = load_parts(named, settings.settings)
     parts |= given
     users = {role: part for role, part in parts.items() if role in {*sources, *given, *given_settings}}
-    return BuiltLoss(parts.get("kind") or _composed(settings, run_images, parts, "box" in users), users, sources)
+    if "kind" in parts:
+        return BuiltLoss(parts["kind"], users, sources)
+    own: dict[str, Assigner] = {"yolov5": assign_by_side_ratio, "yolov4": assign_by_anchor_iou}
+    assigner = parts.get("assigner") or own.get(settings.kind, assign_best_anchor)
+    thresholds = _thresholds(assigner)
+    if thresholds:
+        assigner = partial(assigner, **{keyword: getattr(settings, name) for keyword, name in thresholds.items()})
+    loss = _composed(settings, run_images, parts | {"assigner": assigner}, "box" in users)
+    return BuiltLoss(loss, users, sources, tuple(thresholds.values()))
 
 
 def settings_taken(settings: Loss) -> set[str]:
@@ -71,19 +82,11 @@ def settings_taken(settings: Loss) -> set[str]:
     return settings_taken_by(name for name in names if name != "auto")
 
 
-def _assigner(settings: Loss, chosen: Assigner | None) -> Assigner:
-    """A built-in one follows the recipe's thresholds, whether it was named or is the loss's own."""
-    thresholds: dict[Assigner, dict[str, Any]] = {
-        assign_by_side_ratio: {"limit": settings.anchor_ratio},
-        assign_by_anchor_iou: {"anchor_iou": settings.anchor_iou, "ignore_iou": settings.ignore_iou},
-        assign_best_anchor: {"ignore_iou": settings.ignore_iou},
-    }
-    own: dict[str, Assigner] = {"yolov5": assign_by_side_ratio, "yolov4": assign_by_anchor_iou}
-    chosen = chosen or own.get(settings.kind, assign_best_anchor)
-    for assigner, keywords in thresholds.items():
-        if assigner is getattr(chosen, "func", chosen):
-            return partial(chosen, **keywords | getattr(chosen, "keywords", {}))
-    return chosen
+def _thresholds(assigner: Assigner) -> dict[str, str]:
+    """A built-in assigner follows the recipe's thresholds, apart from those that it was given itself."""
+    function, given = getattr(assigner, "func", assigner), getattr(assigner, "keywords", {})
+    thresholds = next((each for built_in, each in _THRESHOLDS.items() if built_in is function), {})
+    return {keyword: name for keyword, name in thresholds.items() if keyword not in given}
 
 
 def _composed(settings: Loss, run_images: int, parts: Mapping[str, Any], users_box_loss: bool) -> DetectionLoss:
@@ -91,7 +94,7 @@ def _composed(settings: Loss, run_images: int, parts: Mapping[str, Any], users_b
         raise UserError("Darknet's box update is for YOLOv4's loss with CIoU. Use --loss.box-update gradient.")
     shared: dict[str, Any] = {
         "box_loss": parts["box"],
-        "assigner": _assigner(settings, parts.get("assigner")),
+        "assigner": parts["assigner"],
         "class_loss": parts.get("classes"),
         "box_gain": None if settings.box_gain == "auto" else settings.box_gain,
         "objectness_gain": settings.objectness_gain,

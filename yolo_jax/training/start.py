@@ -10,6 +10,7 @@ import numpy as np
 from flax import traverse_util
 
 from yolo_jax.compiling import compiler_options
+from yolo_jax.config import Loss
 from yolo_jax.data.classes import pair_classes
 from yolo_jax.data.example import Split
 from yolo_jax.layers.focus import kernel_for_focus, kernel_without_focus
@@ -17,6 +18,7 @@ from yolo_jax.models import ModelBuilder, ModelSpec, initialise, is_head
 from yolo_jax.recipes import as_flag
 from yolo_jax.training.class_rows import ClassAxis, Rows, class_axes, rows_to_keep, with_old_rows
 from yolo_jax.training.familiarity import is_familiar
+from yolo_jax.training.idle_settings import Objection
 from yolo_jax.weights import Weights
 from yolo_jax.weights.darknet_order import convs_in_file_order
 from yolo_jax.weights.shapes import check_fit, variable_shapes
@@ -55,6 +57,26 @@ def assess_weights(
     if unnamed_share == 1 or spec.task != "detection" or is_familiar(weights, training, rows, spec.image_size, builder):
         return Knowledge(unnamed_share, unnamed_share)
     return Knowledge(1.0, unnamed_share)
+
+
+def find_untrained_factors(loss: Loss, spec: ModelSpec, knowledge: Knowledge) -> list[Objection]:
+    """A score is objectness × class probability. A gain of 0 is safe only for a factor that is trained already."""
+    if spec.task != "detection":
+        return []
+    untrained = {
+        "objectness_gain": "objectness" if knowledge.new_share is None else None,
+        "class_gain": "class probability" if len(spec.classes) > 1 and not knowledge.knows_every_class else None,
+    }
+    return [
+        Objection(
+            f"loss.{name}",
+            0,
+            f"{as_flag(f'loss.{name}', 0)} would leave the {factor} untrained, and it multiplies every score. "
+            "Raise it, or start from --weights that were trained on these classes.",
+        )
+        for name, factor in untrained.items()
+        if factor and getattr(loss, name) == 0
+    ]
 
 
 def fitting_part(weights: Weights, spec: ModelSpec) -> Weights:

@@ -10,6 +10,14 @@ from yolo_jax.recipes import as_flag
 _BACKBONE, _AFTER_IT = ("model.backbone", "model.focus"), ("model.pyramid", "model.neck", "model.head")
 
 
+def check_early_end(config: Config) -> None:
+    if config.augment.mosaic_off_epochs >= config.epochs:
+        raise UserError(
+            f"--augment.mosaic-off-epochs {config.augment.mosaic_off_epochs} is the whole run of {config.epochs} "
+            "epochs. Lower it, or use --augment.mosaic 0."
+        )
+
+
 def check_switches(config: Config, *, from_cfg: bool) -> None:
     """`config` is as the user gave it, with its `auto`s."""
     norm, model, augment = config.norm, config.model, config.augment.for_task(config.task)
