@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self, TypeVar
+from typing import Generic, Self, TypeVar
 
 from yolo_jax.errors import UserError
 from yolo_jax.machine import usable_cores
@@ -27,17 +27,39 @@ def in_chunks(items: Sequence[T], remote: bool) -> list[Sequence[T]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
+class UntilFailure(Generic[T]):
+    """Ends where its items raise an error, so that the work on the earlier ones can be finished before it is raised."""
+
+    def __init__(self, items: Iterable[T]) -> None:
+        self._items = items
+        self._failure: Exception | None = None
+
+    def __iter__(self) -> Iterator[T]:
+        try:
+            yield from self._items
+        except Exception as error:
+            self._failure = error
+
+    def raise_failure(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+
 def map_ahead(function: Callable[[T], U], items: Iterable[T], threads: int) -> Iterator[U]:
-    """A lazy, ordered `map` on threads. (`Executor.map` would read all of `items` at once.)"""
-    executor = ThreadPoolExecutor(threads)
+    """A lazy, ordered `map` on threads. (`Executor.map` would read all of `items` at once.)
+
+    If `items` raises an error, the results of its earlier items come first.
+    """
+    executor, source = ThreadPoolExecutor(threads), UntilFailure(items)
     try:
         running: collections.deque[Future[U]] = collections.deque()
-        for item in items:
+        for item in source:
             running.append(executor.submit(function, item))
             while running and (len(running) > 2 * threads or running[0].done()):
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
+        source.raise_failure()
     finally:
         executor.shutdown(wait=False, cancel_futures=True)
 

@@ -8,10 +8,15 @@ import pytest
 from PIL import ExifTags, Image, ImageOps
 
 from yolo_jax.data.fitting import letterbox
-from yolo_jax.data.images import decode_image, decode_shrunk, oddities, upright_boxes, upright_size
+from yolo_jax.data.images import decode_image, decode_shrunk, read_picture, upright_boxes, upright_size
 from yolo_jax.errors import UserError
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 10, 3), np.uint8)
+
+
+def oddities(encoded):
+    picture = read_picture(encoded, "a")
+    return [*picture.warnings, *picture.oddities]
 
 
 def encode(file_format, orientation=1, mode="RGB"):
@@ -60,8 +65,8 @@ KINDS = {
     "bmp": (encode("BMP"), None),
     "cmyk tiff": (encode("TIFF", mode="CMYK"), "CMYK"),
     "cmyk jpeg": (encode("JPEG", mode="CMYK"), "CMYK"),
-    "16-bit png": (cv2.imencode(".png", PIXELS[..., ::-1].astype(np.uint16) * 257)[1].tobytes(), None),
-    "16-bit tiff": (cv2.imencode(".tiff", PIXELS[..., ::-1].astype(np.uint16) * 257)[1].tobytes(), None),
+    "16-bit png": (cv2.imencode(".png", PIXELS[..., ::-1].astype(np.uint16) * 257)[1].tobytes(), "16-bit"),
+    "16-bit tiff": (cv2.imencode(".tiff", PIXELS[..., ::-1].astype(np.uint16) * 257)[1].tobytes(), "16-bit"),
 }
 
 

@@ -9,14 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from yolo_jax import hosts
-from yolo_jax.data.example import Problem, Split
-from yolo_jax.data.images import decode_image, oddities
+from yolo_jax.data.example import Annotation, Problem, Split
+from yolo_jax.data.images import read_picture
 from yolo_jax.data.sources.cache import key_for, load_arrays, store_arrays
 from yolo_jax.data.sources.stamps import UNSURE, stamp
 from yolo_jax.errors import UserError
 from yolo_jax.threads import in_chunks
 
 SAME_SHAPE = 0.02  # as a share of the aspect ratio, beyond a pixel's rounding
+_READING_VERSION = "2"  # Raise it when the same file would be seen differently.
 
 
 class Seen(NamedTuple):
@@ -38,7 +39,8 @@ class Survey(NamedTuple):
 
 def survey(split: Split) -> Survey:
     """What was seen of a local file is kept in the user's cache until the file changes."""
-    key, stamps = key_for("images", split.origin), [_stamp(split, index) for index in range(len(split))]
+    key = key_for("images", split.origin, _READING_VERSION)
+    stamps = [_stamp(split, index) for index in range(len(split))]
     known = json.loads(arrays["json"].tobytes()) if (arrays := load_arrays(key)) else {}
     new = [index for index, each in enumerate(stamps) if each not in known]
     # Hosts may have different caches, so all look at whatever any of them lacks.
@@ -51,7 +53,10 @@ def survey(split: Split) -> Survey:
     kept = {each: seen for each, seen in zip(stamps, images, strict=True) if each and not seen.error}
     if kept.keys() != known.keys():
         store_arrays(key, {"json": np.frombuffer(json.dumps(kept).encode(), np.uint8)})
-    return _judge(split, images)
+    found = Survey(split, images, [], [])
+    for annotation, seen in zip(split.annotations, images, strict=True):
+        judge_image(annotation, seen, found.problems, found.refusals)
+    return found
 
 
 def _stamp(split: Split, index: int) -> str | None:
@@ -63,26 +68,25 @@ def _look(split: Split, index: int) -> Seen:
     annotation = split.annotations[index]
     try:
         encoded = split.read_image(index)
-        height, width = decode_image(encoded, annotation.name, annotation.size).shape[:2]
+        picture = read_picture(encoded, annotation.name, annotation.size)
     except UserError as error:
         return Seen(error=str(error))
-    return Seen(height, width, hashlib.sha256(encoded).hexdigest()[:20], oddities(encoded))
+    height, width = picture.pixels.shape[:2]
+    return Seen(height, width, hashlib.sha256(encoded).hexdigest()[:20], (*picture.warnings, *picture.oddities))
 
 
-def _judge(split: Split, images: list[Seen]) -> Survey:
-    found = Survey(split, images, [], [])
-    for annotation, seen in zip(split.annotations, images, strict=True):
-        found.problems.extend(Problem(kind, annotation.name) for kind in seen.oddities)
-        if seen.error:
-            found.refusals.append(seen.error)
-        elif annotation.size and annotation.size != seen[:2] and len(annotation.boxes):
-            (height, width), slack = annotation.size, SAME_SHAPE + 1 / min(*annotation.size, *seen[:2])
-            if abs(math.log(width * seen.height / (height * seen.width))) < slack:
-                kind = "image of another size than its labels state, with its boxes scaled to it"
-                found.problems.append(Problem(kind, annotation.name))
-            else:
-                found.refusals.append(
-                    f"{annotation.name}: it is {seen.width} × {seen.height} px, and its labels state "
-                    f"{width} × {height}, so their boxes may belong to either. Correct the size, or the image."
-                )
-    return found
+def judge_image(annotation: Annotation, seen: Seen, problems: list[Problem], refusals: list[str]) -> None:
+    """Adds what is odd about a labelled image to `problems`, and what makes it unusable to `refusals`."""
+    problems.extend(Problem(kind, annotation.name) for kind in seen.oddities)
+    if seen.error:
+        refusals.append(seen.error)
+    elif annotation.size and annotation.size != seen[:2] and len(annotation.boxes):
+        (height, width), slack = annotation.size, SAME_SHAPE + 1 / min(*annotation.size, *seen[:2])
+        if abs(math.log(width * seen.height / (height * seen.width))) < slack:
+            kind = "image of another size than its labels state, with its boxes scaled to it"
+            problems.append(Problem(kind, annotation.name))
+        else:
+            refusals.append(
+                f"{annotation.name}: it is {seen.width} × {seen.height} px, and its labels state "
+                f"{width} × {height}, so their boxes may belong to either. Correct the size, or the image."
+            )

@@ -39,9 +39,10 @@ def draw(image: Pixels, marks: Iterable[Mark], long_side: int | None = None, fon
     long_side, font, marks = long_side or max(image.shape[:2]), choose_font(font), list(marks)
     picture = Image.fromarray(image).resize(fitted_size(image, long_side))
     pen, zoom = ImageDraw.Draw(picture), long_side / max(image.shape[:2])
-    face = _face(font, max(long_side // 48, SMALLEST_TEXT))
+    scale = min(long_side, 4 * min(picture.size))  # Text and lines in proportion to a strip's length would hide it.
+    face = _face(font, max(scale // 48, SMALLEST_TEXT))
     for mark in reversed(marks):
-        pen.rectangle((mark.box * zoom).tolist(), outline=_colour(mark.label), width=max(long_side // 300, 1))
+        pen.rectangle((mark.box * zoom).tolist(), outline=_colour(mark.label), width=max(scale // 300, 1))
     labels: list[tuple[Mark, str]] = []
     places, height = np.empty((0, 4)), sum(face.getmetrics())
     for mark in marks:

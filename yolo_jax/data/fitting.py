@@ -31,6 +31,13 @@ def fitted_size(image: Pixels, long_side: int) -> tuple[int, int]:
     return max(round(width * scale), 1), max(round(height * scale), 1)
 
 
+def shrink_to(image: Pixels, long_side: int) -> Pixels:
+    """Returns the image itself if it is no longer than that."""
+    if max(image.shape[:2]) <= long_side:
+        return image
+    return cv2.resize(image, fitted_size(image, long_side), interpolation=cv2.INTER_AREA)
+
+
 def letterbox(image: Pixels, shape: tuple[int, int], *, grey: int = GREY) -> tuple[Pixels, Placement]:
     """Scale the image until it just fits in `shape`, which is (width, height), and fill the rest with grey."""
     original = image.shape[1], image.shape[0]

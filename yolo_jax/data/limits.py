@@ -1,7 +1,10 @@
 """The most that is read. Each is far above real use, and is checked before the work that it bounds."""
 
+from yolo_jax.errors import UserError
+
 MOST_PIXELS = 400_000_000  # in an image
 MOST_BOXES = 100_000  # in an image
+MOST_PAGES = 100_000  # in a TIFF file
 MOST_BYTES = {  # of a file, by its kind
     "YAML file": 2**20,
     "label file": 2**26,
@@ -10,3 +13,9 @@ MOST_BYTES = {  # of a file, by its kind
     "JSON file": 2**32,
 }
 TOO_DEEP = "it is nested hundreds of levels deep, which is past the limit"
+
+
+def check_file_size(name: object, size: int, kind: str) -> None:
+    if size > MOST_BYTES[kind]:
+        limit = f"{MOST_BYTES[kind] // 2**20:,} MiB for {'an' if kind == 'image' else 'a'} {kind}"
+        raise UserError(f"{name}: past the limit of {limit}. Check it, or split it.")

@@ -10,8 +10,12 @@ import numpy as np
 from jaxtyping import Float32, Int32
 
 from yolo_jax.data.fitting import Pixels
+from yolo_jax.data.frames import Replay
 from yolo_jax.errors import UserError
-from yolo_jax.inference.inputs import Unreadable, read_again
+from yolo_jax.inference.addresses import Address
+from yolo_jax.inference.from_memory import picture_of
+from yolo_jax.inference.inputs import read_again
+from yolo_jax.inference.sources import Unreadable
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -29,17 +33,20 @@ class Result:
     scores: Float32[np.ndarray, "n"]
     labels: Int32[np.ndarray, "n"]
     names: list[str]
-    frame: int | None = None  # of a video, from 0
-    time: float | None = None  # in seconds from its first frame
+    frame: int | None = None  # of a video or an animation, or a page's number; from 0
+    time: float | None = None  # in seconds from its first frame; None for a page
+    warnings: tuple[str, ...] = ()  # why the model may not have seen what you expect, such as a cut JPEG
+    oddities: tuple[str, ...] = field(default=(), repr=False)  # harmless traits of its file, such as being grey
     source: Any = field(default=None, repr=False, compare=False)  # where its pixels can be had again
 
     def draw(
-        self, pixels: Pixels | None = None, *, long_side: int | None = None, font: str | None = None
+        self, pixels: "Pixels | Image.Image | None" = None, *, long_side: int | None = None, font: str | None = None
     ) -> "Image.Image":
-        """`pixels` are needed only for an array that came from a generator, which a result doesn't keep."""
+        """`pixels` are needed only for an image that came from a generator, which a result doesn't keep."""
         from yolo_jax.data.drawing import Mark, draw, whole  # slow to import, and rarely needed
 
-        if isinstance(image := read_again(self.source, self.frame) if pixels is None else pixels, Unreadable):
+        image = read_again(self.source, self.frame) if pixels is None else picture_of(pixels).pixels
+        if isinstance(image, Unreadable):
             raise UserError(image.error)
         # A classifier's best class is a box round the whole image.
         rows = zip(getattr(self, "boxes", [whole(image)]), self.labels, self.names, self.scores, strict=False)
@@ -48,7 +55,8 @@ class Result:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds no pixels."""
-        return vars(self) | ({"source": None} if isinstance(self.source, np.ndarray) else {})
+        is_file = isinstance(self.source, Address) or (isinstance(self.source, Replay) and self.source.content is None)
+        return vars(self) | ({} if is_file else {"source": None})
 
     def _repr_html_(self) -> str:
         picture = ""

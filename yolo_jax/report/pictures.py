@@ -11,10 +11,12 @@ from PIL import Image
 
 from yolo_jax.data.drawing import Mark, draw, whole
 from yolo_jax.data.example import Example
+from yolo_jax.data.fitting import shrink_to
 from yolo_jax.ops import Truths
 from yolo_jax.storage import replace_file
 
 MOST_PICTURES = 16  # on one sheet
+LONGEST_JPEG_SIDE = 65_500
 SMALLEST_SIDE = 320  # a smaller training sample is enlarged, so that its labels can be read
 
 
@@ -46,7 +48,7 @@ def save_sheet(path: epath.Path, pictures: Sequence[Image.Image]) -> None:
 
 def save_picture(path: epath.Path, picture: Image.Image) -> None:
     encoded = io.BytesIO()
-    picture.save(encoded, "JPEG", quality=90)
+    Image.fromarray(shrink_to(np.asarray(picture), LONGEST_JPEG_SIDE)).save(encoded, "JPEG", quality=90)
     replace_file(path, encoded.getvalue())
 
 

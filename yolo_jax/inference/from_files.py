@@ -1,0 +1,127 @@
+"""Opens the files that `predict` was given, and tells images, animations and videos apart by their content."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from yolo_jax.data.frames import IN_MEMORY, DecodedFrame, Frame, Replay, frames_of
+from yolo_jax.data.image_headers import SIGNATURE_BYTES, has_image_signature
+from yolo_jax.data.images import has_frames, read_frames
+from yolo_jax.data.limits import check_file_size
+from yolo_jax.data.video import decode_video, frames, is_video
+from yolo_jax.errors import BucketError, UserError
+from yolo_jax.inference.addresses import Address, records_at
+from yolo_jax.inference.sources import Encoded, Unreadable
+from yolo_jax.storage import is_remote, read_content, to_path
+from yolo_jax.threads import map_ahead, reading_threads
+
+Item = Encoded | Frame | Unreadable
+
+FIRST_READ = 2**25  # Nearly every image fits, so it takes one request to a bucket.
+_MOTION_JPEG = (".mjpeg", ".mjpg")
+_RANGE_NOT_SATISFIABLE = 416
+
+
+def numbered_images(addresses: Iterable[Address]) -> Iterator[tuple[Address, int, Item]]:
+    """Yields each address's images, counted from 0, while threads read the next files."""
+    for remote, run in itertools.groupby(addresses, lambda address: is_remote(address.path)):
+        opened = map_ahead(lambda address: (address, images_at(address)), run, reading_threads(remote=remote))
+        for address, images in opened:
+            for number, image in enumerate(images):
+                yield address, number, image
+
+
+def images_at(address: Address) -> Iterator[Item]:
+    """An image's file is read at once. Frames are decoded only as they are asked for."""
+    path = address.path
+    if address.split is not None:
+        return iter([fetch(address)])
+    length = SIGNATURE_BYTES if is_video(path) else FIRST_READ
+    try:
+        start = _read_start(path, length)
+        if path.lower().endswith(_MOTION_JPEG) or not has_image_signature(start, path):
+            return _video_at(address)
+        content = start if len(start) < length else _read_whole(path)
+    except (OSError, ValueError, UserError) as error:
+        return iter([_cannot_read(path, error)])
+    if has_frames(content, path):
+        return _then_any_error(path, frames_of(Replay(path, _decode_frames), content))
+    return iter([Encoded(path, content, address=address)])
+
+
+def images_in(encoded: Encoded) -> Iterator[Item]:
+    """Does for a file's content what `images_at` does for its address."""
+    name, content = encoded.name or IN_MEMORY, encoded.content
+    if not has_image_signature(content, name):
+        items = _then_any_error(encoded.name, frames_of(Replay(encoded.name, decode_video, content)))
+        yield from itertools.chain([first], items) if isinstance(first := next(items), Frame) else [encoded]
+    elif has_frames(content, name):
+        yield from _then_any_error(encoded.name, frames_of(Replay(encoded.name, _decode_frames, content)))
+    else:
+        yield encoded
+
+
+def fetch(source: Any) -> Any:
+    """Turns an Address into an Encoded or an Unreadable, and leaves anything else as it is."""
+    if not isinstance(source, Address):
+        return source
+    if source.split is None:
+        try:
+            start = _read_start(source.path, FIRST_READ)
+            return Encoded(source.path, start if len(start) < FIRST_READ else _read_whole(source.path), address=source)
+        except (OSError, ValueError, UserError) as error:
+            return _cannot_read(source.path, error)
+    records = records_at(source)
+    try:
+        return dataclasses.replace(Encoded(*records.named_image(source.record)), address=source)
+    except UserError as error:
+        return Unreadable(records.place(source.record), str(error))
+
+
+def _video_at(address: Address) -> Iterator[Item]:
+    """A file that neither opens as a video nor is named like one goes on as an image, and fails as one."""
+    items = _then_any_error(address.path, frames(address.path))
+    if isinstance(first := next(items), Frame) or is_video(address.path):
+        yield first
+        del first  # This generator would keep its pixels until the video ends.
+        yield from items
+    else:
+        yield fetch(address)
+
+
+def _decode_frames(name: str, content: bytes | None = None) -> Iterator[DecodedFrame]:
+    try:
+        content = _read_whole(name) if content is None else content
+    except OSError as error:
+        raise UserError(_cannot_read(name, error).error) from error
+    for number, (time, picture) in enumerate(read_frames(content, name)):
+        yield DecodedFrame(number, time, picture.pixels, warnings=picture.warnings)
+
+
+def _then_any_error(name: str | None, given: Iterator[Frame]) -> Iterator[Item]:
+    try:
+        yield from given
+    except UserError as error:
+        yield Unreadable(name, str(error))
+
+
+def _read_start(path: str, length: int) -> bytes:
+    try:
+        return read_content(path, 0, length)
+    except BucketError as error:
+        if getattr(error.__cause__, "code", None) == _RANGE_NOT_SATISFIABLE:  # The object is empty.
+            return b""
+        raise
+
+
+def _read_whole(path: str) -> bytes:
+    check_file_size(path, to_path(path).stat().length, "image")
+    return read_content(path)
+
+
+def _cannot_read(path: str, error: Exception) -> Unreadable:
+    if isinstance(error, UserError):
+        return Unreadable(path, str(error))
+    cause = "No such file" if isinstance(error, FileNotFoundError) else getattr(error, "strerror", error)
+    return Unreadable(path, f"{path}: {cause}. Name an image file or a folder.")

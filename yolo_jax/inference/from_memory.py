@@ -1,0 +1,88 @@
+"""Takes the images that a program holds: arrays, Pillow images, encoded bytes and open files."""
+
+import dataclasses
+import io
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from yolo_jax.data.frames import IN_MEMORY, Frame
+from yolo_jax.data.images import Picture, from_pillow, from_samples
+from yolo_jax.data.limits import MOST_BYTES, check_file_size
+from yolo_jax.errors import UserError
+from yolo_jax.inference.from_files import images_in
+from yolo_jax.inference.sources import Decoded, Encoded, Unreadable
+
+
+@dataclasses.dataclass(frozen=True)
+class Kept(Encoded):
+    """The caller keeps these bytes anyway, so a result may keep them too, to draw itself."""
+
+
+def is_encoded(source: Any) -> bool:
+    """Tells whether this is a file's content or an open file. A reader of videos may have a `read` method too."""
+    if isinstance(source, memoryview):
+        return source.ndim == 1
+    is_file = hasattr(source, "read") and (hasattr(source, "readinto") or not isinstance(source, Iterable))
+    return is_file or isinstance(source, bytes | bytearray | io.IOBase)
+
+
+def take(source: Any, *, is_stable: bool, is_kept: bool) -> Iterator[Decoded | Encoded | Frame | Unreadable]:
+    """Copies the image now, since whatever gave it may put the next one in the same buffer.
+
+    A stable array is not copied. Only for an image that the caller keeps does the result keep what it takes to draw it.
+    """
+    if callable(source):
+        source, is_stable, is_kept = source(), False, False
+    try:
+        if is_encoded(source):
+            yield from images_in((Kept if is_kept else Encoded)(*_name_and_content(source)))
+        else:
+            picture = picture_of(source, copy=not is_stable)
+            yield Decoded(picture, None, (source if is_stable else picture.pixels) if is_kept else None)
+    except UserError as error:
+        yield Unreadable(None, str(error))
+
+
+def picture_of(image: Any, *, copy: bool = False) -> Picture:
+    """Takes a Pillow image, or anything that NumPy makes an array of."""
+    if isinstance(image, Image.Image):
+        return from_pillow(image, str(getattr(image, "filename", "") or IN_MEMORY))
+    samples = np.asarray(image)
+    has_image_shape = samples.ndim == 2 or (samples.ndim == 3 and samples.shape[2] in (1, 3, 4))
+    # An array of floats doesn't show its range, nor whether it was normalised for another model.
+    if samples.dtype not in (np.uint8, np.uint16) or not has_image_shape or not samples.size:
+        raise UserError(
+            "An array must be RGB uint8 of shape (height, width, 3), or else grey, RGBA or uint16, "
+            f"not {samples.dtype} of {samples.shape}."
+        )
+    return from_samples(samples.copy() if copy else samples)
+
+
+def _name_and_content(source: Any) -> tuple[str | None, bytes]:
+    name = name if isinstance(name := getattr(source, "name", None), str) else None
+    if not hasattr(source, "read"):
+        content = source
+    elif isinstance(source, io.TextIOBase):
+        raise UserError(f"{name or IN_MEMORY}: this file is open as text. Open it with the mode 'rb'.")
+    else:
+        content = _read_file(source, name or IN_MEMORY)
+    check_file_size(name or IN_MEMORY, len(content), "image")
+    return name, bytes(content)
+
+
+def _read_file(file: Any, name: str) -> bytes:
+    """Like Pillow, this reads from the file's start, so a buffer that was just written to needs no rewinding."""
+    try:
+        if getattr(file, "seekable", bool)():
+            file.seek(0, io.SEEK_END)
+            check_file_size(name, file.tell(), "image")
+            file.seek(0)
+        content = bytearray()
+        while len(content) <= MOST_BYTES["image"] and (part := file.read(2**24)):
+            content += part
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"{name} can't be read ({error}). Pass a file that is open with the mode 'rb'.") from error
+    return bytes(content)

@@ -1,0 +1,49 @@
+"""Predicts a labelled split, and makes the checks that training makes on the images that it decodes anyway."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from yolo_jax import hosts
+from yolo_jax.data.checking import Seen, judge_image
+from yolo_jax.data.example import Problem, Split
+from yolo_jax.data.sources.dataset import log_problems
+from yolo_jax.errors import Refused, UserError
+from yolo_jax.inference.predictor import Predictor
+from yolo_jax.inference.sources import Encoded, Unreadable
+from yolo_jax.threads import map_ahead
+
+
+def predict_labelled(model: Predictor[Any], split: Split, *, check: bool = True) -> Iterator[Any]:
+    """Yields the results for this host's share of the images, in order.
+
+    With `check`, it ends by logging all hosts' problems or by raising their refusals, so every host must exhaust it.
+    Without, it logs nothing and stops only at an unreadable image, which suits a split that was checked before.
+    """
+
+    def read(index: int) -> Encoded | Unreadable:
+        annotation = split.annotations[index]
+        try:
+            return Encoded(annotation.name, split.read_image(index), annotation.size, is_labelled=True)
+        except UserError as error:
+            return Unreadable(annotation.name, str(error))
+
+    own = hosts.own_share(range(len(split)))
+    images = map_ahead(read, own, split.readers)
+    if not check:
+        yield from model.predict(images)
+        return
+
+    problems: list[Problem] = []
+    refusals: list[str] = []
+    for index, result in zip(own, model.try_predict(images), strict=True):
+        if isinstance(result, Unreadable):
+            seen = Seen(error=result.error)
+        else:
+            seen = Seen(result.height, result.width, oddities=(*result.warnings, *result.oddities))
+        judge_image(split.annotations[index], seen, problems, refusals)
+        if not refusals:
+            yield result
+    shares = hosts.gather((problems, refusals), f"the checks of {len(split)} images")
+    if refusals := [refusal for _, each in shares for refusal in each]:
+        raise Refused(refusals)
+    log_problems(split.origin, [problem for each, _ in shares for problem in each])
