@@ -3,8 +3,9 @@
 A setting's annotation holds its limits and its line of help. `yolo_jax.recipes` fills and validates them.
 """
 
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
@@ -254,6 +255,9 @@ class Config(Settings):
     loss: Loss = Loss()
     augment: Augment = Augment()
     optimiser: Optimiser = Optimiser()
+    derived: Annotated[
+        dict[str, Any], "the values that a run worked out for `auto` settings; the next run works them out anew"
+    ] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
@@ -303,3 +307,27 @@ def leaf_settings(kind: Any, prefix: str = "") -> Iterator[Setting]:
         else:
             annotation: Any = each.type
             yield Setting(prefix + each.name, annotation.__origin__, annotation.__metadata__[-1])
+
+
+def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested settings under dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{key}.{inner}": item for inner, item in flatten(value).items()}
+        else:
+            flat[str(key)] = value
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        *groups, name = key.split(".")
+        group = nested
+        for part in groups:
+            if not isinstance(group.get(part), dict):
+                group[part] = {}
+            group = group[part]
+        group[name] = str(value) if isinstance(value, os.PathLike) else value
+    return nested

@@ -48,14 +48,14 @@ def identifying_fields(settings: Any) -> dict[str, Any]:
     """Gives the fields of a dataclass that identify it, by name. A group of settings becomes a dict of its own."""
     return {
         name: identifying_fields(value) if dataclasses.is_dataclass(value) else value
-        for name, value in _own_fields(settings).items()
+        for name, value in own_fields(settings).items()
     }
 
 
 def identifying_repr(value: Any) -> str:
     """Gives `repr(value)`, with only the identifying fields of every dataclass in it."""
     if dataclasses.is_dataclass(value):
-        shown = ", ".join(f"{name}={identifying_repr(field)}" for name, field in _own_fields(value).items())
+        shown = ", ".join(f"{name}={identifying_repr(field)}" for name, field in own_fields(value).items())
         return f"{type(value).__name__}({shown})"
     if type(value) is tuple:
         shown = ", ".join(map(identifying_repr, value))
@@ -63,15 +63,17 @@ def identifying_repr(value: Any) -> str:
     return repr(value)
 
 
-def _own_fields(settings: Any) -> dict[str, Any]:
+def own_fields(settings: Any) -> dict[str, Any]:
+    """Gives the identifying fields of a dataclass, with their values as they are."""
     first = _FIRST_FIELDS.get(type(settings).__name__, "").split()
     changed = sorted(
         field.name
         for field in dataclasses.fields(settings)
-        if field.name not in first and getattr(settings, field.name) != _default_of(field)
+        if field.name not in first and not _is_default(getattr(settings, field.name), field)
     )
     return {name: getattr(settings, name) for name in (*first, *changed)}
 
 
-def _default_of(field: dataclasses.Field[Any]) -> Any:
-    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+def _is_default(value: Any, field: dataclasses.Field[Any]) -> bool:
+    default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    return (value == default) is True  # An array gives an array.

@@ -3,9 +3,7 @@
 import ast
 import contextlib
 import functools
-import importlib.resources
 import json
-import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -13,13 +11,17 @@ import pydantic
 import yaml
 from etils import epath
 
-from yolo_jax.config import LOSS_PARTS, Config, is_plugin, leaf_settings
+from yolo_jax.config import LOSS_PARTS, Config, flatten, is_plugin, leaf_settings, nest
+from yolo_jax.derived import inferring_derived
 from yolo_jax.errors import UserError, suggest
+from yolo_jax.identity import identifying_fields
 from yolo_jax.storage import absolute, to_path
 
 T = TypeVar("T")
 
-BUILT_IN = epath.Path(str(importlib.resources.files("yolo_jax.configs")))
+# The wheel has the recipes inside the package, and a clone has them beside it.
+_PACKAGE = epath.Path(__file__).parent
+BUILT_IN = next(folder for folder in (_PACKAGE / "configs", _PACKAGE.parent / "configs") if folder.is_dir())
 _adapter: Any = functools.cache(pydantic.TypeAdapter)
 
 
@@ -38,7 +40,7 @@ def override(recipe: epath.PathLike, overrides: Mapping[str, Any]) -> dict[str, 
                 f"{recipe} names code, {value}, and a recipe never runs any. If you trust that file, add "
                 f"--{key} {value}"
             )
-    return stated | given
+    return _overlay(stated, given)
 
 
 def read_recipe(recipe: epath.PathLike) -> dict[str, Any]:
@@ -75,17 +77,6 @@ def validate(kind: type[T], settings: Any, origin: str) -> T:
     raise UserError(f"{origin}: {key} is {error['input']!r}. {error['msg']}{or_a_file}.")
 
 
-def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Nested settings under dotted keys."""
-    flat: dict[str, Any] = {}
-    for key, value in settings.items():
-        if isinstance(value, Mapping):
-            flat |= {f"{key}.{inner}": item for inner, item in flatten(value).items()}
-        else:
-            flat[str(key)] = value
-    return flat
-
-
 def to_yaml(config: Config) -> str:
     """A recipe that gives the same Config."""
     return yaml.safe_dump(
@@ -106,24 +97,13 @@ def json_or_text(value: Any) -> Any:
     return value
 
 
-def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
-    nested: dict[str, Any] = {}
-    for key, value in flat.items():
-        *groups, name = key.split(".")
-        group = nested
-        for part in groups:
-            if not isinstance(group.get(part), dict):
-                group[part] = {}
-            group = group[part]
-        group[name] = str(value) if isinstance(value, os.PathLike) else value
-    return nested
-
-
 def _read_recipe(name: str, folder: epath.Path, children: tuple[epath.Path, ...]) -> dict[str, Any]:
     path = _find_recipe(name, folder, children)
     try:
         with path.open("rb") as file:
             document = yaml.load(file, _RecipeLoader)
+    except RecursionError:
+        raise UserError(f"{path} is nested hundreds of levels deep, which is past the limit. Check the file.") from None
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML. Mend this: {' '.join(str(error).split())}") from error
     if not isinstance(document, dict):
@@ -132,10 +112,31 @@ def _read_recipe(name: str, folder: epath.Path, children: tuple[epath.Path, ...]
         raise UserError(f"{path} describes a dataset, not a run. Give it as --data.")
     parent = document.pop("extends", None)
     # A group whose lines are all commented out is read as None.
-    groups = {setting.name.rpartition(".")[0] for setting in leaf_settings(Config)} | {"loss.settings"}
+    groups = {setting.name.rpartition(".")[0] for setting in leaf_settings(Config)} | {"loss.settings", "derived"}
     own = {key: value for key, value in flatten(document).items() if value is not None or key not in groups}
-    validate(Config, nest(own), str(path))
-    return (_read_recipe(str(parent), path.parent, (*children, path)) if parent else {}) | own
+    config = validate(Config, nest(own), str(path))
+    if "derived" not in document and _was_saved_by_a_run(own):
+        own |= flatten({"derived": inferring_derived(config, _training_images_beside(path)).derived})
+    return _overlay(_read_recipe(str(parent), path.parent, (*children, path)) if parent else {}, own)
+
+
+def _overlay(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    """A value that the upper settings state is the user's own, even if it equals one that a run derived."""
+    restated = {f"derived.{key}" for key in upper}
+    return {key: value for key, value in lower.items() if key not in restated} | dict(upper)
+
+
+def _was_saved_by_a_run(stated: Mapping[str, Any]) -> bool:
+    """A run's config.yaml states every setting, and has a number for each that the scaling rule sets."""
+    is_complete = stated.keys() >= flatten(identifying_fields(Config())).keys()
+    follow_length = ("optimiser.warmup_steps", "optimiser.ema_decay", "norm.momentum")
+    return is_complete and all(stated[name] != "auto" for name in follow_length)
+
+
+def _training_images_beside(path: epath.Path) -> int | None:
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        return int(json.loads((path.parent / "inputs.json").read_bytes())["training data"].split()[0])
+    return None
 
 
 def _find_recipe(name: str, folder: epath.Path, children: tuple[epath.Path, ...]) -> epath.Path:

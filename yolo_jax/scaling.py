@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from yolo_jax.config import Augment, Config, Loss, is_plugin
+from yolo_jax.config import Augment, Config, Loss, flatten, is_plugin
 
 MIN_WARMUP_STEPS = 100
 WARMUP_SHARE = 0.1  # of the run, at most
@@ -20,6 +20,12 @@ BODY_RATE_FOR_KNOWN_CLASSES, BODY_RATE_FOR_NEW_CLASSES = 0.05, 0.3
 PRIOR_IMAGES, SIZE_LIMIT = 12_800, 4.0
 NORM_SHARE = 0.1
 NORM_MEMORY = 1 / 0.03  # mini-batches: YOLOv5's momentum of 0.97
+# These settings follow the batch or the run's length.
+SCALED = (
+    *(f"optimiser.{name}" for name in ("rate", "decay", "clip", "warmup_steps", "ema_decay")),
+    "norm.momentum",
+    "loss.prior_images",
+)
 
 
 def resolve_auto(
@@ -39,13 +45,10 @@ def resolve_auto(
     # Either way, rate × decay grows with the batch, so the weights forget as much per image.
     rate_factor, decay_factor = (math.sqrt(ratio), math.sqrt(ratio)) if optimiser.kind == "adamw" else (ratio, 1.0)
     warmup = max(nominal.warmup_epochs * steps_per_epoch, MIN_WARMUP_STEPS) if nominal.warmup_epochs else 0
-    body_rate = 1.0
-    if new_share is not None and optimiser.kind == "adamw":
-        body_rate = (1 - new_share) * BODY_RATE_FOR_KNOWN_CLASSES + new_share * BODY_RATE_FOR_NEW_CLASSES
     optimiser = _fill(
         dataclasses.replace(optimiser, nominal=nominal),
         rate=nominal.rate * rate_factor,
-        body_rate=body_rate,
+        body_rate=body_rate_for(optimiser.kind, new_share),
         decay=nominal.decay * decay_factor,
         clip=nominal.clip / ratio,
         warmup_steps=round(min(warmup, WARMUP_SHARE * steps)),
@@ -58,6 +61,13 @@ def resolve_auto(
     if own_loss and not is_plugin(loss.kind):
         loss = _resolve_loss(_fill(loss, kind=own_loss), num_classes, steps * config.batch_size * config.accumulate)
     return dataclasses.replace(config, optimiser=optimiser, norm=norm, loss=loss, augment=augment)
+
+
+def body_rate_for(optimiser_kind: str, new_share: float | None) -> float:
+    """Gives the share of the learning rate that the backbone's and the neck's kernels get."""
+    if new_share is None or optimiser_kind != "adamw":
+        return 1.0
+    return (1 - new_share) * BODY_RATE_FOR_KNOWN_CLASSES + new_share * BODY_RATE_FOR_NEW_CLASSES
 
 
 def _resolve_loss(loss: Loss, num_classes: int, run_images: int) -> Loss:
@@ -90,15 +100,26 @@ def training_sizes(config: Config, stride: int) -> tuple[int, ...]:
 
 
 def describe_scaling(config: Config, steps: int) -> str:
-    optimiser, nominal = config.optimiser, config.optimiser.nominal
-    return (
-        f"{optimiser.kind}, scaled from rate {nominal.rate:g} at {nominal.batch} images to {steps} updates of "
-        f"{config.batch_size * config.accumulate}: rate {optimiser.rate:.3g} "
-        f"(× {optimiser.body_rate:g} for the body), decay {optimiser.decay:.3g}, "
-        f"clip {optimiser.clip:.3g}, warm-up {optimiser.warmup_steps} updates, EMA {optimiser.ema_decay:.5g}, "
-        f"norm momentum {config.norm.momentum:.3g}"
-        + ("." if config.loss.class_gain == "auto" else f", class gain {config.loss.class_gain:.3g}.")
-    )
+    """Says which values of a resolved Config the rule has set, and which were given."""
+    optimiser, nominal, derived = config.optimiser, config.optimiser.nominal, flatten(config.derived)
+    values = {
+        "optimiser.rate": f"learning rate {optimiser.rate:.3g}",
+        "optimiser.body_rate": f"× {optimiser.body_rate:g} for the body",
+        "optimiser.decay": f"weight decay {optimiser.decay:.3g}",
+        "optimiser.clip": f"gradient clipping {optimiser.clip:.3g}",
+        "optimiser.warmup_steps": f"warm-up {optimiser.warmup_steps} updates",
+        "optimiser.ema_decay": f"EMA {optimiser.ema_decay:.5g}",
+        "norm.momentum": f"norm momentum {config.norm.momentum:.3g}",
+    }
+    if config.loss.class_gain != "auto":
+        values["loss.class_gain"] = f"class gain {config.loss.class_gain:.3g}"
+    sentences = [f"The optimiser is {optimiser.kind}, for {steps} updates of {config.batch_size * config.accumulate}."]
+    if scaled := [text for name, text in values.items() if name in derived]:
+        basis = f" from {nominal.rate:g} at {nominal.batch} images" if "optimiser.rate" in derived else ""
+        sentences.append(f"Scaled to this run{basis}: {', '.join(scaled)}.")
+    if given := [text for name, text in values.items() if name not in derived]:
+        sentences.append(f"As given: {', '.join(given)}.")
+    return " ".join(sentences)
 
 
 def _fill(settings: Any, **values: Any) -> Any:

@@ -35,16 +35,18 @@ def test_aliases():
 
 
 @pytest.mark.parametrize("names", [["train"], ["val"], ["trainval", "test"], ["train", "val"]])
-def test_a_fixed_part_is_held_out_when_nothing_else_can_validate(names, caplog):
+def test_a_part_is_held_out_when_nothing_else_can_validate(names, caplog):
     train, validation = dataset(**dict.fromkeys(names, split(range(30)))).for_training()
-    assert contents(validation) == [2, 13, 28]
+    assert 2 <= len(validation) <= 7
     assert sorted(contents(train) + contents(validation)) == list(range(30))
     assert [annotation.name for annotation in train.annotations] == [f"{n}.jpg" for n in contents(train)]
-    assert "3 of its 30 images are held out" in caplog.text
+    assert f"{len(validation)} of its 30 images are held out" in caplog.text
 
 
 def test_shared_images_stay_in_one_split():
-    train, validation = dataset(train=split(range(6), "a/{}.jpg"), val=split([4, 5, 6], "b/{}.jpg")).for_training()
+    train, validation = dataset(
+        train=split(range(6), "a/{}.jpg"), val=split([4, 5, 6], "b/copy of {}.jpg")
+    ).for_training()
     assert (contents(train), contents(validation)) == ([0, 1, 2, 3], [4, 5, 6])
     train, validation = dataset(train=split([0, 1]), val=split(range(4))).for_training()
     assert (contents(train), contents(validation)) == ([0, 1], [2, 3])

@@ -6,23 +6,34 @@ from pathlib import Path
 
 import pytest
 from jobs import log_of
+from PIL import Image
 from samples import assert_close
 
 import yolo_jax
-from yolo_jax.training import checkpoints
+from yolo_jax import scaling
+from yolo_jax.data.sources import open_dataset
+from yolo_jax.losses import giou_loss
+from yolo_jax.storage import to_path
+from yolo_jax.training import checkpoints, run_folder
+from yolo_jax.training.launch import Run, Study
+from yolo_jax.training.origin import choose_config
+from yolo_jax.training.run_data import held_out_by
 from yolo_jax.weights import saved
 
-VERSIONS = range(1, 1 + max(saved.FORMAT_VERSION, checkpoints.FORMAT_VERSION))
 
-
-@pytest.fixture(params=VERSIONS)
-def expected(request, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(str(request.param)), tmp_path / "copy"))
+def enter_copy(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(name), tmp_path / "copy", dirs_exist_ok=True))
     return json.loads(Path("expected.json").read_text())
 
 
+def test_every_format_version_has_its_folder():
+    newest = max(saved.FORMAT_VERSION, checkpoints.FORMAT_VERSION, run_folder.FORMAT_VERSION)
+    assert all(list(Path(__file__).parent.glob(f"{version}*/expected.json")) for version in range(1, newest + 1))
+
+
 @pytest.mark.parametrize("name", ["yolov5.npz", "run"])
-def test_a_saved_model_gives_what_it_gave(expected, name):
+def test_a_saved_model_gives_what_it_gave(name, tmp_path, monkeypatch):
+    expected = enter_copy("1", tmp_path, monkeypatch)
     (found,) = yolo_jax.load(name, score=0, max_boxes=2).predict("data/images/val/0.jpg")
     assert found.names == expected[name]["names"]
     assert_close(
@@ -30,8 +41,66 @@ def test_a_saved_model_gives_what_it_gave(expected, name):
     )
 
 
-def test_a_run_that_was_stopped_in_mid_epoch_ends_as_it_would_have(expected):
-    lines = []
+def test_a_run_that_was_stopped_in_mid_epoch_ends_as_it_would_have(tmp_path, monkeypatch):
+    expected, lines = enter_copy("1", tmp_path, monkeypatch), []
     yolo_jax.train(yolo_jax.load_config("run/config.yaml", out="run"), callback=lines.append)
     assert [line["step"] for line in lines] == [4, 6]
     assert_close([line["loss"] for line in log_of(Path("run"))], expected["losses"], 1e-3)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_with_no_out_and_no_validation_split_is_found_and_finished(version, tmp_path, monkeypatch):
+    """Both versions' runs are on the first one's data."""
+    expected = enter_copy("1-held-out", tmp_path, monkeypatch)
+    if version > 1:
+        shutil.rmtree("runs")
+        expected = enter_copy(f"{version}-held-out", tmp_path, monkeypatch)
+    (folder,), lines = Path("runs").iterdir(), []
+    if version == 1:
+        Image.new("RGB", (9, 9)).save("data/unread by that release.gif")
+
+    def held_out():
+        return [Path(each.name).name for each in held_out_by(folder, open_dataset("data")).annotations]
+
+    assert held_out() == expected["held out"]
+    assert str(yolo_jax.train(expected["settings"], callback=lines.append).folder) == str(folder)
+    assert [line["step"] for line in lines] == [8, 12]
+    assert_close([line["loss"] for line in log_of(folder)], [line["loss"] for line in expected["log"]], 1e-3)
+
+    # Its record now has a checksum of every image, and the list of the held-out ones.
+    assert Run(choose_config(None, expected["settings"])).find_among(run_folder.records_in(to_path("runs")))
+    Path("data/03.jpg").write_bytes(Path("data/03.jpg").read_bytes() + b"\0")
+    assert not Run(choose_config(None, expected["settings"])).find_among(run_folder.records_in(to_path("runs")))
+    assert held_out() == expected["held out"]
+
+
+def test_only_the_same_run_or_study_takes_over_the_first_formats_held_out_images(tmp_path, monkeypatch):
+    expected = enter_copy("1-held-out", tmp_path, monkeypatch)
+    (record,) = run_folder.records_in(to_path("runs"))
+    same, other = (choose_config(None, expected["settings"] | more) for more in ({}, {"optimiser.rate": 0.01}))
+    validation = Run(same).inputs["validation data"]
+    assert Run(other, Study([record], [])).inputs["validation data"] == validation
+    assert Run(same, box_loss=giou_loss).inputs["validation data"] == Run(other).inputs["validation data"] != validation
+
+
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_the_first_formats_config_is_scaled_anew_for_another_run(is_alone, tmp_path, monkeypatch):
+    settings = enter_copy("1-held-out", tmp_path, monkeypatch)["settings"]
+    (saved_config,) = Path("runs").glob("*/config.yaml")
+    saved_config = shutil.copy(saved_config, "copy.yaml") if is_alone else saved_config
+    changes = {"epochs": 40, "batch_size": 9, "optimiser.nominal.rate": 0.001}
+    reused, typed = (
+        Run(each).config for each in (choose_config(saved_config, changes), choose_config(None, settings | changes))
+    )
+    assert (reused.optimiser, reused.norm) == (typed.optimiser, typed.norm)
+
+
+def test_a_run_resumes_with_the_values_that_it_derived_when_it_began(tmp_path, monkeypatch):
+    """A later release may have another scaling rule."""
+    enter_copy("1-held-out", tmp_path, monkeypatch)
+    shutil.rmtree("runs")
+    expected = enter_copy("2-held-out", tmp_path, monkeypatch)
+    monkeypatch.setitem(scaling.NOMINAL["adamw"], "rate", 0.5)
+    folder = yolo_jax.train(expected["settings"]).folder
+    assert len(list(Path("runs").iterdir())) == 1
+    assert_close([line["loss"] for line in log_of(folder)], [line["loss"] for line in expected["log"]], 1e-3)

@@ -1,20 +1,26 @@
 import dataclasses
-from functools import partial
+import json
+import shutil
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jobs import log_of as log
 from jobs import saved_steps, stopping_after
+from orbax.checkpoint import v1 as orbax
 from samples import assert_close, random_weights, three_convs
 
 import yolo_jax
 from yolo_jax.data.shapes import generate_shapes
 from yolo_jax.errors import UserError
-from yolo_jax.losses import Term, Yolov5Loss, assign_by_side_ratio, giou_loss
+from yolo_jax.losses import Term, Yolov5Loss
 from yolo_jax.models import build_model
-from yolo_jax.training.identity import identify_part
+from yolo_jax.scaling import describe_scaling
+from yolo_jax.training.checkpoints import History
+from yolo_jax.training.setup import set_up
 from yolo_jax.training.start import first_variables
+from yolo_jax.training.verdict import judge_run
 from yolo_jax.weights import read_weights, save_model
 
 
@@ -114,16 +120,73 @@ def test_unreadable_images_are_all_named_at_the_start_and_mending_them_frees_the
         yolo_jax.train(config_for(tmp_path, tmp_path / ".run"), model=three_convs)
 
 
-def test_parts_and_data_that_differ_are_told_apart():
-    def scaled(factor):
-        return lambda predicted, target: factor * giou_loss(predicted, target)
+def test_a_saved_config_with_changes_gives_what_the_first_command_would_with_them(shapes, finished, tmp_path):
+    def resolved(config):
+        return dataclasses.replace(set_up(config, model=three_convs).task.config, out=None)
 
-    def parts():
-        boxes = [scaled(1), scaled(2), lambda a, b: abs(a - b).sum(-1), lambda a, b: abs(a - b).max(-1), giou_loss]
-        assigners = [partial(assign_by_side_ratio, limit=limit) for limit in (2, 8)]
-        return [*boxes, *assigners, *map(Yolov5Loss, boxes), Yolov5Loss(giou_loss, box_gain=1.0)]
+    saved = finished / "config.yaml"
+    for changes in ({"batch_size": 2}, {"optimiser.nominal.rate": 0.001}, {"optimiser.kind": "sgd", "epochs": 90}):
+        assert resolved(yolo_jax.load_config(saved, changes)) == resolved(config_for(shapes, None, **changes))
+    longer = resolved(config_for(shapes, None, epochs=50))
+    assert resolved(dataclasses.replace(yolo_jax.load_config(saved), epochs=50)) == longer
 
-    assert list(map(identify_part, parts())) == list(map(identify_part, parts()))
-    assert len(set(map(identify_part, parts()))) == len(parts())
-    split = generate_shapes(3, 0)
-    assert split.identity() != dataclasses.replace(split, read_image=generate_shapes(3, 1).read_image).identity()
+    # A value that the user states stays, even if it is the one that the run had derived.
+    rate = yolo_jax.load_config(saved).optimiser.rate
+    kept = resolved(yolo_jax.load_config(saved, {"batch_size": 2, "optimiser.rate": rate}))
+    assert kept.optimiser.rate == rate and f"As given: learning rate {rate:.3g}." in describe_scaling(kept, 60)
+    (tmp_path / "edited.yaml").write_text(saved.read_text().replace("warmup_steps: 1\n", "warmup_steps: 7\n", 1))
+    edited = resolved(yolo_jax.load_config(tmp_path / "edited.yaml", epochs=50)).optimiser
+    assert (edited.warmup_steps, edited.ema_decay) == (7, longer.optimiser.ema_decay)
+
+
+@pytest.mark.parametrize("failure", ["DEADLINE_EXCEEDED: slow", "RESOURCE_EXHAUSTED: quota", "something new"])
+def test_a_read_that_fails_for_now_costs_no_checkpoint(shapes, finished, tmp_path, monkeypatch, failure):
+    def fail(path):
+        raise ValueError(failure)
+
+    copy = shutil.copytree(finished, tmp_path / "copy")
+    monkeypatch.setattr("orbax.checkpoint.v1.load_checkpointables", fail)
+    with pytest.raises(UserError, match=f"12 can't be read: {failure}"):
+        yolo_jax.train(config_for(shapes, copy), model=three_convs)
+    assert saved_steps(copy) == saved_steps(finished)
+
+
+def test_a_changed_value_in_a_checkpoint_never_reaches_the_best_model(shapes, finished, tmp_path, caplog):
+    copy = shutil.copytree(finished, tmp_path / "copy")
+    stored = orbax.load_checkpointables(copy / "checkpoints/12")
+    vector = next(each for each in jax.tree.leaves(stored["state"]["best"]) if each.size)
+    stored = jax.tree.map(lambda x: np.nextafter(x, np.inf) if x is vector else x, stored)
+    shutil.rmtree(copy / "checkpoints/12")
+    orbax.save_checkpointables(copy / "checkpoints/12", stored)
+    yolo_jax.train(config_for(shapes, copy), model=three_convs)
+    assert "12 is damaged: its content doesn't match its checksum" in caplog.text
+    assert (copy / "best.npz").read_bytes() == (finished / "best.npz").read_bytes()
+
+
+def test_the_starting_weights_are_scored_and_remembered(shapes, finished, tmp_path, caplog):
+    caplog.set_level("INFO", "yolo_jax")
+    config = config_for(shapes, tmp_path, weights=finished, **{"optimiser.body_rate": 1})
+    with stopping_after(1):
+        yolo_jax.train(config, model=three_convs)
+    best = max(reversed(log(finished)), key=lambda line: line["fitness"])
+    assert f"The starting weights score AP {best['ap']:.3f}, AP50 {best['ap50']:.3f}." in caplog.text
+    stored = json.loads(
+        orbax.load_checkpointables(tmp_path / f"checkpoints/{saved_steps(tmp_path)[-1]}")["state"]["run"]
+    )
+    assert stored["history"]["starting_scores"] == {name: best[name] for name in ("ap", "ap50", "fitness")}
+
+
+@pytest.mark.parametrize(
+    ("start", "best", "losses", "expected"),
+    [
+        (0.2, 0.3, [3, 1, 1.2], []),
+        (0.4, 0.3, [3, 1], ["Training made the model worse: the starting weights scored AP 0.400"]),
+        (None, 0.0, [3, 2], ["AP stayed at 0"]),
+        (None, 0.0, [3, 2, 4e9], ["Training diverged: the loss rose from 2 to 4e+09", "AP stayed at 0"]),
+    ],
+)
+def test_a_bad_end_is_said_plainly(finished, start, best, losses, expected):
+    start, best = ({} if ap is None else {"ap": ap, "fitness": ap} for ap in (start, best))
+    history = History([{"loss": {"box": loss}} for loss in losses], best, starting_scores=start)
+    said = list(judge_run(history, yolo_jax.load_config(finished / "config.yaml")))
+    assert len(said) == len(expected) and all(map(str.startswith, said, expected))

@@ -8,6 +8,7 @@ from yolo_jax.cli.flags import given_settings, key_and_value
 from yolo_jax.cli.process import cache_compilations, use_a_device_per_core
 from yolo_jax.config import Config
 from yolo_jax.errors import UserError
+from yolo_jax.report.terminal import show
 
 MOST_SEEDS = 1000
 
@@ -49,8 +50,8 @@ def run(arguments: argparse.Namespace) -> None:
         with naming_variant(name):
             variants[name] = train.config_from(changes.pop("config", recipe), shared | changes)
     first = variants["baseline"].seed
-    print(to_markdown(compare(variants, range(first, first + arguments.seeds), out)))
-    print(f"In {out}: table.md, table.csv, curves.png")
+    show(*to_markdown(compare(variants, range(first, first + arguments.seeds), out)).splitlines())
+    show(f"In {out}: table.md, table.csv, curves.png")
 
 
 def _setting(pair: tuple[str, Any]) -> tuple[str, Any]:

@@ -14,7 +14,7 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--config", help="a built-in recipe or a YAML file (default: yolov5n, or the one that suits --weights or --cfg)"
     )
-    add_settings(parser, Config())
+    add_settings(parser, Config(), without=("derived",))
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

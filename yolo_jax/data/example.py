@@ -1,16 +1,22 @@
 """What every source of data becomes: a Split of Examples."""
 
+import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
-from jaxtyping import Bool, Float32, Int32, UInt8
+from jaxtyping import Bool, Float32, Int32, UInt8, UInt64
 
 from yolo_jax.data.images import decode_image, decode_shrunk
-from yolo_jax.storage import digest
-from yolo_jax.threads import map_ahead, reading_threads
+from yolo_jax.threads import reading_threads
 
-SAMPLED_IMAGES = 16
+Checksums = UInt64[np.ndarray, "images"]
+
+
+def checksum(encoded: bytes) -> int:
+    """Gives 64 bits that stand for an image's file. They are MD5's, which a bucket can tell without being read."""
+    return int.from_bytes(hashlib.md5(encoded, usedforsecurity=False).digest()[:8])
 
 
 @dataclass(frozen=True)
@@ -54,17 +60,21 @@ class Split:
     prepared: bool = False  # a TFDS dataset, not loose files
     remote: bool = False  # in a bucket
     class_ids: Sequence[int | str | None] = ()  # its own, where it has them; None for a class of other splits only
+    checksums: Checksums | None = None  # of the images' files, once they are known
 
     @property
     def readers(self) -> int:
         """How many threads should read its images."""
         return reading_threads(remote=self.remote)
 
-    def identity(self) -> str:
-        """Changes with any of its labels, and with some of its images."""
-        labels = [array for each in self.annotations for array in (each.boxes, each.labels, each.crowd)]
-        images = map_ahead(self.read_image, range(0, len(self), max(len(self) // SAMPLED_IMAGES, 1)), self.readers)
-        return f"{len(self)} images ({digest([self.classes, *labels, *images])})"
+    def only(self, positions: Sequence[int]) -> "Split":
+        """Gives a split of the images at these positions."""
+        return replace(
+            self,
+            annotations=[self.annotations[position] for position in positions],
+            read_image=partial(_read_chosen, self.read_image, positions),
+            checksums=None if self.checksums is None else self.checksums[np.array(positions, int)],
+        )
 
     def shrunk_image(self, index: int, input_side: int) -> UInt8[np.ndarray, "height width 3"]:
         """For use at that size or less."""
@@ -77,3 +87,7 @@ class Split:
     def __getitem__(self, index: int) -> Example:
         annotation = self.annotations[index]
         return Example(decode_image(self.read_image(index), annotation.name, annotation.size), annotation)
+
+
+def _read_chosen(read_image: Callable[[int], bytes], positions: Sequence[int], index: int) -> bytes:
+    return read_image(positions[index])

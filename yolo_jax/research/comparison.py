@@ -11,15 +11,19 @@ import jax
 from etils import epath
 
 from yolo_jax.config import Config, Loss
+from yolo_jax.derived import as_asked
 from yolo_jax.errors import Diverged, UserError
+from yolo_jax.forking import refuse_forked_process
 from yolo_jax.recipes import flatten
 from yolo_jax.research.curves import save_comparison_curves
 from yolo_jax.research.table import Row, Trial, summarise, to_csv, to_markdown
-from yolo_jax.storage import replace_file, to_path
+from yolo_jax.storage import check_output_folder, replace_file, to_path
+from yolo_jax.storage.output_kinds import COMPARISON
 from yolo_jax.training.devices import Step
-from yolo_jax.training.launch import Run
+from yolo_jax.training.idle_settings import refuse_in_comparison
+from yolo_jax.training.launch import Run, Study
 from yolo_jax.training.losses import settings_taken
-from yolo_jax.training.run_folder import read_log
+from yolo_jax.training.run_folder import read_log, records_in
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +37,7 @@ def compare(variants: Mapping[str, Config], seeds: Sequence[int], out: epath.Pat
 
     A run's folder is named after all that it depends on, so whatever is finished is used again.
     """
+    refuse_forked_process()
     out, first = to_path(out), next(iter(variants.values()))
     if jax.process_count() > 1:
         raise UserError("A comparison runs on one host. Start it outside `jax.distributed`.")
@@ -45,10 +50,17 @@ def compare(variants: Mapping[str, Config], seeds: Sequence[int], out: epath.Pat
             if getattr(config, setting) != getattr(first, setting):
                 raise UserError(f"The variant '{name}' changes {setting}, which all variants must share.")
 
-    variants, first_runs = _without_others_settings(variants), {}
+    check_output_folder(out, COMPARISON)
+    variants = _without_others_settings({name: as_asked(config) for name, config in variants.items()})
+    study, first_runs = Study(list(records_in(out / "runs")), list(variants.values())), {}
     for name, config in variants.items():
         with naming_variant(name):
-            first_runs[name] = Run(dataclasses.replace(config, seed=seeds[0]))
+            first_runs[name] = Run(dataclasses.replace(config, seed=seeds[0]), study)
+    # A variant that an earlier release let through, and began, goes on.
+    is_begun = {name: run.find_among(study.earlier) for name, run in first_runs.items()}
+    refuse_in_comparison(
+        [(variants[name], [] if is_begun[name] else run.objections) for name, run in first_runs.items()]
+    )
     side_effects = _side_effects(variants, {name: run.config for name, run in first_runs.items()})
     if len({run.inputs["validation data"] for run in first_runs.values()}) > 1:
         raise UserError("The variants are validated on different images, so their scores can't be compared.")
@@ -59,8 +71,10 @@ def compare(variants: Mapping[str, Config], seeds: Sequence[int], out: epath.Pat
         for seed in seeds:
             number = sum(map(len, trials.values())) + 1
             logger.info("Run %d of %d: %s, seed %d", number, len(seeds) * len(variants), name, seed)
-            run = first_runs.pop(name, None) or Run(dataclasses.replace(config, seed=seed))
-            trials[name].append(_see_through(run, out / "runs" / f"{label}-seed{seed}-{run.fingerprint(name)}", steps))
+            run = first_runs.pop(name, None) or Run(dataclasses.replace(config, seed=seed), study)
+            prefix = f"{label}-seed{seed}-"
+            begun = run.find_among(record for record in study.earlier if record.folder.name.startswith(prefix))
+            trials[name].append(_see_through(run, begun or out / "runs" / f"{prefix}{run.fingerprint(name)}", steps))
 
     rows = [row._replace(side_effects=side_effects[row.name]) for row in summarise(trials)]
     replace_file(out / "table.md", to_markdown(rows).encode())
@@ -95,7 +109,8 @@ def _side_effects(asked: Mapping[str, Config], resolved: Mapping[str, Config]) -
     """The `auto` settings that came out differently from the baseline's."""
 
     def changes(configs: Mapping[str, Config], name: str) -> dict[str, str]:
-        base, own = (flatten(dataclasses.asdict(each)) for each in (next(iter(configs.values())), configs[name]))
+        pair = next(iter(configs.values())), configs[name]
+        base, own = (flatten(dataclasses.asdict(dataclasses.replace(each, derived={}))) for each in pair)
         return {key: f"{key} from {base.get(key)} to {own[key]}" for key in own if base.get(key) != own[key]}
 
     return {

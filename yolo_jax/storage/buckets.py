@@ -1,5 +1,6 @@
 """What a Cloud Storage bucket needs, and epath has no word for. It is all done with epath's own client, gcsfs."""
 
+import base64
 import contextlib
 import os
 import pathlib
@@ -78,14 +79,27 @@ def upload(path: epath.PathLike, content: bytes | pathlib.Path, over: int | None
 
 
 def objects_under(prefix: str) -> Iterator[tuple[str, str]]:
-    """Each path that starts so, with its generation, in order of name. The client's own listing is all in memory."""
+    """Gives each path that starts with the prefix, with its generation, in order of name."""
+    return ((path, about["generation"]) for path, about in _listing(prefix))
+
+
+def md5_digests_in(folder: str) -> dict[str, bytes]:
+    """Gives the MD5 digest of each object in a folder, without reading any. A composite object has none."""
+    listed = _listing(f"{folder}/", delimiter="/")
+    return {path: base64.b64decode(about["md5Hash"]) for path, about in listed if about.get("md5Hash")}
+
+
+def _listing(prefix: str, **query: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Asks for a page at a time, as the client's own listing is all in memory."""
     bucket, start = _split(prefix)
     page: dict[str, Any] = {}
     while "items" not in page or "nextPageToken" in page:
         with contextlib.suppress(FileNotFoundError), naming(prefix):
             token, page = page.get("nextPageToken"), {}
-            page = client(prefix).call("GET", "b/{}/o", bucket, prefix=start or None, pageToken=token, json_out=True)
-        yield from ((f"gs://{bucket}/{each['name']}", each["generation"]) for each in page.setdefault("items", []))
+            page = client(prefix).call(
+                "GET", "b/{}/o", bucket, prefix=start or None, pageToken=token, json_out=True, **query
+            )
+        yield from ((f"gs://{bucket}/{each['name']}", each) for each in page.setdefault("items", []))
 
 
 def _split(path: epath.PathLike) -> tuple[str, str]:

@@ -5,10 +5,12 @@ import dataclasses
 import json
 import logging
 import re
+import zlib
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from absl import flags
 from etils import epath
 from flax import serialization
@@ -19,16 +21,27 @@ from yolo_jax.storage import Claim, absolute, is_remote, names_in
 from yolo_jax.storage.buckets import is_clients_error
 from yolo_jax.storage.paths import cannot_write
 from yolo_jax.training.packing import Packed
+from yolo_jax.training.run_folder import CHECKPOINTS
 from yolo_jax.training.step import TrainState
 from yolo_jax.training.tally import Tally
 from yolo_jax.weights.saved import check_format_version
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-CHECKPOINTS, KEPT = "checkpoints", 2
+FORMAT_VERSION = 2
+KEPT = 2
 COMMITTED = "commit_success.txt"  # Orbax writes it last in a bucket. On a disk it renames the folder
 _NAME = re.compile(r"(?:[0-9a-f]{12}_)?(\d+)(\.orbax-checkpoint-tmp.*)?")
+# TensorStore, which Orbax reads with, starts each message with one of these.
+_STATUSES_OF_DAMAGE = ("DATA_LOSS", "NOT_FOUND", "OUT_OF_RANGE", "FAILED_PRECONDITION", "INVALID_ARGUMENT")
+_STORE_STATUS = re.compile(r"\b[A-Z][A-Z_]{6,}(?=: )")
+
+
+class _Damaged(Exception):
+    """A checkpoint was read, and is not what was written."""
+
+
+_ERRORS_OF_DAMAGE = (_Damaged, json.JSONDecodeError, UnicodeDecodeError, KeyError, orbax.errors.InvalidLayoutError)
 
 
 @dataclass
@@ -37,6 +50,7 @@ class History:
     best: dict[str, Any] = field(default_factory=dict)  # the best validation so far: its epoch and metrics
     tally: Tally = field(default_factory=Tally)
     skipped_in_a_row: int = 0
+    starting_scores: dict[str, float] = field(default_factory=dict)  # of the pretrained weights, before any update
 
 
 class Checkpoint(NamedTuple):
@@ -60,7 +74,8 @@ class Checkpoints:
         state, best, history = checkpoint
         step, run = int(state.step), {"format_version": FORMAT_VERSION, "layout": _layout(state)}
         run["history"] = dataclasses.asdict(history)
-        parts = {"state": serialization.to_state_dict({"last": state, "best": best}) | {"run": json.dumps(run)}}
+        arrays = serialization.to_state_dict({"last": state, "best": best})
+        parts = {"state": arrays | {"run": json.dumps(run | {"crc32": _checksum(arrays, run)})}}
         names = orbax.path.step.standard_name_format(step_prefix=self._prefix)
         if (name := names.build_name(step)) in self._good:  # it was saved before its line of the log
             names = orbax.path.step.standard_name_format(step_prefix=self._claim.token)
@@ -90,7 +105,8 @@ class Checkpoints:
                 if not _is_damage(error):
                     cause = " ".join(str(error).split())[:400] or type(error).__name__
                     raise UserError(
-                        f"{self._folder / name} can't be read: {cause}. Mend that, and run this again."
+                        f"{self._folder / name} can't be read: {cause}. Run this again. If that checkpoint stays "
+                        "unreadable, move it away, and the run resumes from the one before it."
                     ) from error
                 logger.warning("%s is damaged: %s", self._folder / name, " ".join(str(error).split())[:200])
             else:
@@ -102,6 +118,9 @@ class Checkpoints:
 
     def _restore(self, parts: dict[str, Any], template: TrainState) -> Checkpoint:
         run = json.loads(parts.pop("run"))
+        # Neither Orbax nor its store checks a large array. Format version 1 has no checksum.
+        if "crc32" in run and run.pop("crc32") != _checksum(parts, run):
+            raise _Damaged("its content doesn't match its checksum")
         check_format_version(run["format_version"], FORMAT_VERSION, self._folder)
         if run["layout"] != _layout(template):
             raise UserError(
@@ -132,11 +151,25 @@ class Checkpoints:
             path.rmtree(missing_ok=True)
 
 
-def _is_damage(error: Exception) -> bool:
-    """Content that is missing or corrupt, and not a failure to reach it."""
-    if isinstance(error, OSError | MemoryError) or is_clients_error(error):
-        return isinstance(error, FileNotFoundError | NotADirectoryError)
-    return not re.search("UNAVAILABLE|ABORTED|PERMISSION_DENIED|UNAUTHENTICATED|Input/output error", str(error))
+def _checksum(arrays: dict[str, Any], run: dict[str, Any]) -> int:
+    checksum = zlib.crc32(json.dumps(run).encode())
+    for path, array in jax.tree.leaves_with_path(arrays):
+        checksum = zlib.crc32(jax.tree_util.keystr(path).encode(), checksum)
+        checksum = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8), checksum)
+    return checksum
+
+
+def _is_damage(error: BaseException) -> bool:
+    """Tells whether content is known to be missing or corrupt. The next save removes such a checkpoint, so any other
+    error, such as a time-out, must stop the run instead."""
+    causes = [error]
+    while cause := causes[-1].__cause__:
+        causes.append(cause)
+    if isinstance(causes[-1], OSError | MemoryError) or any(map(is_clients_error, causes)):
+        return isinstance(causes[-1], FileNotFoundError | NotADirectoryError)
+    if status := _STORE_STATUS.search(" ".join(map(str, causes))):
+        return status[0] in _STATUSES_OF_DAMAGE
+    return any(isinstance(each, _ERRORS_OF_DAMAGE) for each in causes)
 
 
 def _alone() -> orbax.Context:

@@ -39,12 +39,13 @@ class ClassificationObjective(ImageObjective):
 
 
 class ClassificationTask(ImageTask):
-    def evaluate(self, variables: dict[str, Any], watch: Watch) -> dict[str, float]:
-        metrics = evaluate(self._predictor(variables), self.validation, watch)
+    def score(self, weights: Weights, watch: Watch = iter) -> dict[str, float]:
+        metrics = evaluate(self._predictor(weights), self.validation, watch)
         return {"top1": metrics["top1"], "top5": metrics["top5"], "fitness": metrics["top1"]}
 
     def _draw_sample(self, image: Any, targets: Any) -> Any:
         return draw_class(image, int(targets.argmax()), self.spec.classes)
 
-    def _predictor(self, variables: dict[str, Any]) -> Classifier:
-        return Classifier(Weights(self.spec, variables), Inference(precision=self.config.precision), self.builder)
+    def _predictor(self, weights: Weights) -> Classifier:
+        settings = Inference(image_size=self.config.image_size, precision=self.config.precision)
+        return Classifier(weights, settings, self.builder)

@@ -67,9 +67,9 @@ class DetectionObjective(ImageObjective):
 
 
 class DetectionTask(ImageTask):
-    def evaluate(self, variables: dict[str, Any], watch: Watch) -> dict[str, float]:
+    def score(self, weights: Weights, watch: Watch = iter) -> dict[str, float]:
         settings = EVALUATION if self.config.model.nms == "auto" else dataclasses.replace(EVALUATION, nms=None)
-        metrics = evaluate(self._predictor(variables, settings), self.validation, watch, metric=self.config.metric)
+        metrics = evaluate(self._predictor(weights, settings), self.validation, watch, metric=self.config.metric)
         return {"ap": metrics["ap"], "ap50": metrics["ap50"], "fitness": 0.9 * metrics["ap"] + 0.1 * metrics["ap50"]}
 
     def draw_assignment(self, variables: dict[str, Any], loss_state: Any, path: epath.Path) -> None:
@@ -94,8 +94,8 @@ class DetectionTask(ImageTask):
     def _draw_sample(self, image: Any, targets: Truths) -> Any:
         return draw_truths(image, targets, self.spec.classes)
 
-    def _predictor(self, variables: dict[str, Any], settings: Inference = PICTURES) -> Detector:
-        settings = dataclasses.replace(settings, precision=self.config.precision)
-        detector = Detector(Weights(self.spec, variables), settings, self.builder)
+    def _predictor(self, weights: Weights, settings: Inference = PICTURES) -> Detector:
+        settings = dataclasses.replace(settings, image_size=self.config.image_size, precision=self.config.precision)
+        detector = Detector(weights, settings, self.builder)
         detector.warn_at_limit = False  # here it is part of the protocol, and not the user's to set
         return detector

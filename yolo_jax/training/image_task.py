@@ -20,6 +20,7 @@ from yolo_jax.models import ModelBuilder, ModelSpec
 from yolo_jax.report.pictures import MOST_PICTURES, save_sheet
 from yolo_jax.training.step import prepare_mini_batch
 from yolo_jax.training.task import Objective
+from yolo_jax.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,12 @@ class ImageTask(abc.ABC):
     def batches(self, start: int, stop: int) -> Iterator[Batch]:
         return self.loader.stream(start, stop)
 
+    def evaluate(self, variables: dict[str, Any], watch: Watch) -> dict[str, float]:
+        return self.score(Weights(self.spec, variables), watch)
+
     @abc.abstractmethod
-    def evaluate(self, variables: dict[str, Any], watch: Watch) -> dict[str, float]: ...
+    def score(self, weights: Weights, watch: Watch = iter) -> dict[str, float]:
+        """Scores any weights on the validation split, at the run's image size."""
 
     @cached_property
     def first_samples(self) -> tuple[Any, Any]:
@@ -55,10 +60,11 @@ class ImageTask(abc.ABC):
     def draw_predictions(self, variables: dict[str, Any], path: epath.Path) -> None:
         step = max(len(self.validation) // MOST_PICTURES, 1)  # a split may be in order of class
         images = [self.validation[index].image for index in range(0, len(self.validation), step)[:MOST_PICTURES]]
-        save_sheet(path, [result.draw(long_side=480) for result in self._predictor(variables).predict(images)])
+        results = self._predictor(Weights(self.spec, variables)).predict(images)
+        save_sheet(path, [result.draw(long_side=480) for result in results])
 
     @abc.abstractmethod
     def _draw_sample(self, image: Any, targets: Any) -> Any: ...
 
     @abc.abstractmethod
-    def _predictor(self, variables: dict[str, Any]) -> Any: ...
+    def _predictor(self, weights: Weights) -> Any: ...

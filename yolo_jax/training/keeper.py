@@ -15,9 +15,9 @@ from yolo_jax.report.plots import save_curves
 from yolo_jax.report.tensorboard import save_events
 from yolo_jax.storage import Claim
 from yolo_jax.threads import Writer
-from yolo_jax.training.checkpoints import CHECKPOINTS, Checkpoint, Checkpoints
+from yolo_jax.training.checkpoints import Checkpoint, Checkpoints
 from yolo_jax.training.packing import Packed
-from yolo_jax.training.run_folder import CURVES, EVENTS, METRICS
+from yolo_jax.training.run_folder import CHECKPOINTS, CURVES, EVENTS, METRICS
 from yolo_jax.training.step import unpack_average
 from yolo_jax.weights import Weights
 from yolo_jax.weights.saved import BEST_MODEL, encode_model

@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,33 +14,42 @@ from etils import epath
 
 from yolo_jax import hosts
 from yolo_jax.config import Config
+from yolo_jax.data.classes import pair_classes
 from yolo_jax.data.inspection import check_before_training
+from yolo_jax.derived import as_asked
 from yolo_jax.errors import UserError
+from yolo_jax.evaluation.reliability import warn_if_too_small, warn_of_near_duplicates
+from yolo_jax.forking import refuse_forked_process
 from yolo_jax.losses import Assigner, BoxLoss, DetectionLoss
 from yolo_jax.models import ModelBuilder, initialise
 from yolo_jax.models.building import first_input_shape
 from yolo_jax.models.cost import count_flops
-from yolo_jax.models.darknet.graph import read_graph
 from yolo_jax.recipes import validate
 from yolo_jax.report.progress import describe_scores
 from yolo_jax.scaling import describe_scaling
-from yolo_jax.storage import Claim, absolute, digest, names_in, to_path
-from yolo_jax.training import run_folder
+from yolo_jax.storage import Claim, absolute, names_in, to_path
+from yolo_jax.training import first_format, run_folder
 from yolo_jax.training.cfg_settings import describe_unused_keys
 from yolo_jax.training.checkpoints import Checkpoint, History
 from yolo_jax.training.detection import DetectionTask
 from yolo_jax.training.devices import Step, parallel_step
-from yolo_jax.training.identity import identify_part
+from yolo_jax.training.idle_settings import refuse
 from yolo_jax.training.keeper import Keeper
 from yolo_jax.training.loop import Callback, Loop
 from yolo_jax.training.losses import KEYWORDS
 from yolo_jax.training.origin import choose_config
+from yolo_jax.training.run_folder import Record
+from yolo_jax.training.run_inputs import PassedParts, identify_inputs
 from yolo_jax.training.setup import Setup, set_up
 from yolo_jax.training.step import TrainState, first_state, unpack_average
 from yolo_jax.training.switches import describe_switches
+from yolo_jax.training.verdict import judge_run
+from yolo_jax.weights import Weights
 from yolo_jax.weights.saved import BEST_MODEL
 
 logger = logging.getLogger(__name__)
+
+DEFAULT_RUNS = "runs"
 
 
 class Result(NamedTuple):
@@ -60,19 +70,27 @@ def train(
 
     `callback` gets each line of the log, on the first host. The other keywords each replace one part.
     """
+    refuse_forked_process()
     if not isinstance(config, Config):
         config = choose_config(None, config) if isinstance(config, Mapping) else choose_config(config, {})
     run = Run(config, loss=loss, box_loss=box_loss, assigner=assigner, model=model)
-    folder = run.config.out or f"runs/{epath.Path(str(run.config.data)).stem or 'run'}-{run.fingerprint()}"
-    return run.start(folder, callback=callback)
+    default = f"{DEFAULT_RUNS}/{_default_prefix(run.config)}{run.fingerprint()}"
+    return run.start(run.config.out or run.find_among(run.earlier) or default, callback=callback)
+
+
+class Study(NamedTuple):
+    """What the runs of a comparison know of each other."""
+
+    earlier: Sequence[Record]  # If they had the same data, they decide the held-out images.
+    variants: Sequence[Config]  # A setting that they share may be of use to only one of them.
 
 
 class Run:
-    """One that is checked and ready, and has written nothing yet. `parts` are the keywords of `train`."""
+    """A run that is checked and ready, and has written nothing yet. `parts` are the keywords of `train`."""
 
-    def __init__(self, config: Config, **parts: Any) -> None:
+    def __init__(self, config: Config, study: Study | None = None, **parts: Any) -> None:
         with hosts.together():
-            config = validate(Config, config, "config")
+            config = as_asked(validate(Config, config, "config"))
             if config.data is None:
                 raise UserError("The config names no data. Set `data` to a dataset.")
             if config.out and config.weights and absolute(config.out) == absolute(config.weights):
@@ -85,14 +103,25 @@ class Run:
                 run_folder.deciding_settings(config)
                 | {"rematerialise": config.rematerialise, "patience": config.patience}
             )
-            self._setup = setup = set_up(config, **parts)
-            self.config, self.inputs, sampler = setup.task.config, _identify(setup, parts), setup.task.loader.sampler
+            self._asked, self._parts, self._study = config, PassedParts(parts), study
+            if study:
+                self.earlier = study.earlier
+            else:
+                self.earlier = hosts.from_first(_earlier_runs(config) if hosts.is_first() else [])
+            self._prepare(candidates := self.earlier)
+            while not (study or config.out) and (other := self._has_division_of_another_run()):
+                self._prepare(candidates := [record for record in candidates if record is not other])
             hosts.agree(self.inputs | run_folder.deciding_settings(self.config))
+        sampler = self._setup.task.loader.sampler
         self.epoch_images = sampler.steps_per_epoch * sampler.update_size
 
     def fingerprint(self, label: str | None = None, *, with_seed: bool = True) -> str:
         config = self.config if with_seed else dataclasses.replace(self.config, seed=0)
-        return run_folder.fingerprint(config, self.inputs | ({"label": label} if label else {}))
+        return run_folder.fingerprint(config, self.inputs | {"label": label})
+
+    def find_among(self, records: Iterable[Record]) -> epath.Path | None:
+        """Gives the folder of the first record that is of this very run, whichever release wrote it."""
+        return next((record.folder for record in records if not self._differences(record)), None)
 
     def make_step(self) -> Step:
         """It compiles at its first call."""
@@ -102,15 +131,22 @@ class Run:
         return (path / run_folder.PREDICTIONS).exists()
 
     def start(self, path: epath.PathLike, step: Step | None = None, callback: Callback | None = None) -> Result:
-        """Or resume. `step` is one that an equal run has compiled."""
-        setup, folder = self._setup, to_path(path)
-        task, (template, flops_per_pixel) = setup.task, _trace(setup)
+        """Starts the run, or resumes it. `step` is one that an equal run has compiled."""
+        folder = to_path(path)
+        with hosts.together():
+            # A command that is refused must not take the folder from a job that is running.
+            record = hosts.from_first(self._own_record(folder) if hosts.is_first() else None)
+            if record is None:
+                refuse([] if self._study else self.objections)
+                check_before_training(self._setup.data.training, self._setup.data.validation, self._setup.task.spec)
+                warn_of_near_duplicates(self._setup.data.training, self._setup.data.validation)
+            elif kept := self._understood(record).kept_values(self.config):
+                self._prepare([record], kept)
+                step = None
+        setup, task = self._setup, self._setup.task
+        template, flops_per_pixel = _trace(setup)
         with contextlib.ExitStack() as cleanup:
             with hosts.together():
-                # A command that is refused must not take the folder from a job that is running.
-                resumes = hosts.is_first() and run_folder.holds_results(folder, self.config, self.inputs)
-                if not hosts.gather(resumes, "the run's folder")[0]:
-                    check_before_training(task.loader.split, task.validation, task.spec)
                 claim = cleanup.enter_context(Claim(folder))
                 _announce(setup, folder, template, flops_per_pixel)
                 keeper = cleanup.enter_context(Keeper(claim, task.spec, active=hosts.is_first()))
@@ -125,21 +161,75 @@ class Run:
                 _draw_results(setup, keeper, last)
         best = last.history.best
         logger.info("Best: %s, at epoch %d: %s", ", ".join(describe_scores(best)), best["epoch"], folder / BEST_MODEL)
+        for warning in judge_run(last.history, self.config):
+            logger.warning("%s", warning)
+        warn_if_too_small(task.validation)
         return Result(folder, best)
+
+    def _prepare(self, earlier: Sequence[Record], kept: Mapping[str, Any] | None = None) -> None:
+        # An earlier release let some idle settings through, and its runs still resume.
+        excuses = [*(record.config for record in self.earlier), *(self._study.variants if self._study else ())]
+        self._setup = set_up(self._asked, earlier, kept=kept, excused_by=excuses, **self._parts.given)
+        self._inputs_in = functools.cache(partial(identify_inputs, self._setup, self._parts))
+        self.config, self.objections = self._setup.task.config, self._setup.objections
+        self.inputs = self._inputs_in(run_folder.FORMAT_VERSION)
+
+    def _understood(self, record: Record) -> Record:
+        """Gives the record, with what its format left unsaid."""
+        if record.version > 1:
+            return record
+        return record._replace(config=first_format.noting_body_rate(record.config, self._setup.knowledge.unnamed_share))
+
+    def _has_division_of_another_run(self) -> Record | None:
+        """Gives the earlier run whose held-out images this run has taken, if it turned out not to be that run."""
+        data = self._setup.data
+        if data.taken_from is None or self.find_among(self.earlier) or data.moves == data.fresh_moves():
+            return None
+        return data.taken_from
+
+    def _differences(self, record: Record) -> list[str]:
+        return self._understood(record).differences(self.config, self._inputs_in(record.version))
+
+    def _own_record(self, folder: epath.Path) -> Record | None:
+        """Gives the record of the folder's results, if it has any. Another run's results are refused."""
+        record = run_folder.record_of_results(folder)
+        if record and (differences := self._differences(record)):
+            raise UserError(
+                f"{folder} holds a different run: {'; '.join(differences)}. Repeat its settings to resume, or choose "
+                "a new --out."
+            )
+        return record
 
     def _open(self, claim: Claim, keeper: Keeper, template: TrainState) -> Checkpoint | None:
         """The log and the best model may be ahead of the last checkpoint, or behind it."""
-        if not run_folder.holds_results(claim.folder, self.config, self.inputs):
-            run_folder.describe_run(claim, self.config, self.inputs, self._setup.sources)
-        elif saved := keeper.checkpoints.latest(template):
-            logger.info("Resuming after update %d of %d.", saved.state.step, self._setup.optimiser.steps)
+        setup = self._setup
+        if not (record := self._own_record(claim.folder)):
+            run_folder.write_record(claim, self.config, self.inputs, setup.data.moves)
+            run_folder.copy_plugins(claim, setup.loss.sources if setup.loss else {})
+            return None
+        if record.version < run_folder.FORMAT_VERSION:
+            run_folder.upgrade_record(claim, self.config, self.inputs, setup.data.moves)
+        if saved := keeper.checkpoints.latest(template):
+            logger.info("Resuming after update %d of %d.", saved.state.step, setup.optimiser.steps)
             keeper.log(saved.history.lines)
             if saved.history.best:
                 keeper.save_best(saved.best_average)
-            return saved
         elif names_in(claim.folder) & {BEST_MODEL, run_folder.METRICS}:
             raise UserError(f"{claim.folder} holds a run, but no checkpoint to resume it from. Choose a new --out.")
-        return None
+        return saved
+
+
+def _default_prefix(config: Config) -> str:
+    return f"{epath.Path(str(config.data)).stem or 'run'}-"
+
+
+def _earlier_runs(config: Config) -> list[Record]:
+    """Gives the records of the runs that this command may be resuming."""
+    if config.out:
+        record = run_folder.record_of_results(to_path(config.out))
+        return [record] if record else []
+    records = run_folder.records_in(to_path(DEFAULT_RUNS), _default_prefix(config))
+    return [record for record in records if record.may_come_from(config)]
 
 
 def _announce(setup: Setup, folder: epath.Path, template: TrainState, flops_per_pixel: float) -> None:
@@ -173,7 +263,23 @@ def _trace(setup: Setup) -> tuple[TrainState, float]:
 def _first_checkpoint(setup: Setup, keeper: Keeper) -> Checkpoint:
     keeper.add(run_folder.BATCH, setup.task.draw_batch)
     state = jax.device_get(setup.first_state())
-    return Checkpoint(state, state.average, History())
+    return Checkpoint(state, state.average, History(starting_scores=_score_starting_weights(setup, state)))
+
+
+def _score_starting_weights(setup: Setup, state: TrainState) -> dict[str, float]:
+    """Gives no scores for weights that can't do the task at all, such as a classifier's in a detector."""
+    task, weights = setup.task, setup.origin.weights
+    if weights is None or not weights.has_head or weights.spec.task != task.spec.task:
+        return {}
+    known = pair_classes(task.spec.classes, weights.spec.classes) >= 0
+    if not known.any():
+        logger.info("The starting weights know none of the classes by name, so they have no score to beat.")
+        return {}
+    # The weights are scored as they are if they can be, since the run may have changed their anchors or their head.
+    as_they_are = known.all() and weights.spec.builder == task.spec.builder
+    scores = task.score(weights if as_they_are else Weights(task.spec, state.averaged_variables()))
+    logger.info("The starting weights score %s.", ", ".join(describe_scores(scores)))
+    return scores
 
 
 def _draw_results(setup: Setup, keeper: Keeper, last: Checkpoint) -> None:
@@ -183,18 +289,3 @@ def _draw_results(setup: Setup, keeper: Keeper, last: Checkpoint) -> None:
         keeper.add(run_folder.ASSIGNMENT, partial(task.draw_assignment, state.averaged_variables(), state.loss_state))
     keeper.wait()
     keeper.add(run_folder.PREDICTIONS, partial(task.draw_predictions, unpack_average(last.best_average)))
-
-
-def _identify(setup: Setup, parts: dict[str, Any]) -> dict[str, str | None]:
-    task, spec, weights = setup.task, setup.task.spec, setup.origin.weights
-    return {
-        "training data": task.loader.split.identity(),
-        "validation data": task.validation.identity(),
-        "weights": digest(jax.tree.leaves(weights.variables)) if weights else None,
-        "cfg": spec.cfg and digest([repr(read_graph(spec.cfg))]),
-        **{f"{role}=": parts.get(role) and identify_part(parts[role]) for role in (*KEYWORDS.values(), "model")},
-        **{
-            f"the file of loss.{role}": f"{', '.join(each)} ({digest(each.values())})"
-            for role, each in setup.sources.items()
-        },
-    }

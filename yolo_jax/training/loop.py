@@ -56,6 +56,7 @@ class Loop:
         first = int(start.state.step)
         self._saved = first, len(start.history.lines)
         self._best_average, self._history = start.best_average, start.history
+        self._divergence: tuple[int, Diverged] | None = None
         self._saved_at = self._drawn_at = self._timed_at = time.perf_counter()
         batches = self.task.batches(first, self.steps)
         self._updates = updates = Updates(self.step, start.state, self.config.seed, batches, self.devices)
@@ -85,6 +86,7 @@ class Loop:
             self._history.tally.waiting += waited
             self._history.tally.flops += self.flops_per_pixel * side**2 * self._update_size
             self._read(leave=1)
+            self._stop_if_diverged(by=self._updates.done - 1)
             self.keeper.check()
             if signal := self._vote.greatest(self._request.signal):
                 raise Stopped(signal)
@@ -129,6 +131,7 @@ class Loop:
 
     def _log(self, epoch: int, *, ends_epoch: bool) -> None:
         self._read()
+        self._stop_if_diverged(by=self._updates.done)
         history, metrics, tally = self._history, {}, self._history.tally
         with hosts.together():
             timings = hosts.gather(tally.timings(self._update_size), "a line of the log")
@@ -160,12 +163,21 @@ class Loop:
             self.keeper.save(Checkpoint(self._updates.state(), self._best_average, self._history))
         self._saved, self._saved_at = reached, time.perf_counter()
 
+    def _stop_if_diverged(self, *, by: int) -> None:
+        """The first host reads further when it saves, so `by` is the update up to which every host has read."""
+        if self._divergence and self._divergence[0] <= by:
+            with hosts.together():  # a launcher may kill all hosts when the first exits
+                raise self._divergence[1]
+
     def _check_finite(self, step: int, measurements: Measurements) -> None:
         skipped = self._history.skipped_in_a_row = 0 if measurements.applied else self._history.skipped_in_a_row + 1
-        if skipped >= min(MOST_SKIPPED, self.steps):
+        if skipped >= min(MOST_SKIPPED, self.steps) and not self._divergence:
             values = {f"the {name} term": value for name, value in measurements.terms.items()}
             wrong = [name for name, value in values.items() if not np.isfinite(value)]
-            raise Diverged(
-                f"Training stopped at step {step}: {' and '.join(wrong) or 'the gradient'} was not finite, and "
-                f"{skipped} updates in a row were skipped. Lower --optimiser.rate, or mend the loss."
+            self._divergence = (
+                step,
+                Diverged(
+                    f"Training stopped at step {step}: {' and '.join(wrong) or 'the gradient'} was not finite, and "
+                    f"{skipped} updates in a row were skipped. Lower --optimiser.rate, or mend the loss."
+                ),
             )

@@ -67,7 +67,8 @@ def model_spec(config: Config, classes: tuple[str, ...], origin: Origin, builder
     if config.task == "classification":
         return dataclasses.replace(spec, resize="letterbox")
 
-    if (before := _as_trained(origin)) and len(before.anchors) == len(spec.traits.anchors):
+    before = _as_trained(origin)
+    if before and (len(before.anchors) == len(spec.traits.anchors) or (builder and before.builder)):
         spec = spec.with_anchors(before.anchors) if config.model.anchors == "auto" else spec
         spec = dataclasses.replace(spec, resize=before.resize) if config.resize == "auto" else spec
     if len(spec.anchors) != len(spec.traits.anchors) and not builder:

@@ -18,6 +18,7 @@ from yolo_jax.losses.parts import GIVEN
 from yolo_jax.plugins import WiseIou, assign_by_simota, eiou_loss, focal_loss, siou_loss
 from yolo_jax.recipes import json_or_text
 from yolo_jax.storage import digest, to_path
+from yolo_jax.text import Lines
 
 BUILT_IN: dict[str, Any] = {
     **BOX_LOSSES,
@@ -66,7 +67,7 @@ def load_parts(names: Mapping[str, str], settings: Mapping[str, Any]) -> NamedPa
             is_class = isinstance(found, type)
             loaded.parts[setting] = found(**own) if is_class else functools.partial(found, **own) if own else found
         except Exception as error:
-            raise UserError(f"{name} refused {own}: {describe_failure(error)}") from error
+            raise UserError(Lines(f"{name} refused {own}: {describe_failure(error)}".split("\n"))) from error
     for unknown in sorted(settings.keys() - known):
         listed = f"They take {', '.join(sorted(known))}." if known else "They take none."
         raise UserError(f"loss.settings: none of the loss's named parts takes '{unknown}'. {listed}")
@@ -97,7 +98,7 @@ def _from_file(reference: str) -> tuple[Any, Source]:
         text = importlib.util.decode_source(path.read_bytes())
         module, neighbours = _run(str(path), text)
     except Exception as error:
-        raise UserError(f"{path} can't be imported. {describe_failure(error)}") from error
+        raise UserError(Lines(f"{path} can't be imported. {describe_failure(error)}".split("\n"))) from error
     if not callable(found := getattr(module, name, None)):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         raise UserError(f"{path} has no function or class '{name}'. {suggest(name, own, f'It has {own}.')}")

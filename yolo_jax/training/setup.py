@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -10,34 +10,42 @@ import jax
 import numpy as np
 
 from yolo_jax.config import Config
-from yolo_jax.data.classes import are_nameless, pair_classes
 from yolo_jax.data.example import Split
 from yolo_jax.data.loader import Loader, label_counts
 from yolo_jax.data.sampling import Sampler
-from yolo_jax.data.sources import open_classified, open_dataset
-from yolo_jax.data.sources.yolo_labels import read_names
+from yolo_jax.derived import as_asked, noting_derived, with_values
 from yolo_jax.errors import UserError
 from yolo_jax.evaluation.coco import warn_of_dense_images
 from yolo_jax.evaluation.evaluate import check_scorable
 from yolo_jax.losses import Assigner, BoxLoss, DetectionLoss
-from yolo_jax.models import ModelBuilder, ModelSpec, build_model
+from yolo_jax.models import ModelBuilder, build_model
+from yolo_jax.models.input_sizes import checked_stride
 from yolo_jax.scaling import resolve_auto, training_sizes, with_early_end
-from yolo_jax.storage import to_path
 from yolo_jax.training.anchors import checked_anchors
 from yolo_jax.training.classification import ClassificationObjective, ClassificationTask
 from yolo_jax.training.detection import DetectionObjective, DetectionTask
 from yolo_jax.training.devices import AXIS, choose_devices, local_among
 from yolo_jax.training.freezing import frozen_parts
 from yolo_jax.training.identity import name_of
+from yolo_jax.training.idle_settings import Objection, find_idle_settings, refuse
 from yolo_jax.training.image_task import ImageTask
 from yolo_jax.training.loss_check import check_part
 from yolo_jax.training.losses import BuiltLoss, build_loss
 from yolo_jax.training.optimiser import Optimiser
 from yolo_jax.training.origin import Origin, model_spec, read_origin
-from yolo_jax.training.plugin_files import Source
-from yolo_jax.training.start import check_weights, first_variables, fitting_part, in_our_names
+from yolo_jax.training.run_data import RunData, open_run_data
+from yolo_jax.training.run_folder import Record
+from yolo_jax.training.start import (
+    Knowledge,
+    assess_weights,
+    check_weights,
+    find_untrained_factors,
+    first_variables,
+    fitting_part,
+    in_our_names,
+)
 from yolo_jax.training.step import TrainState, first_state
-from yolo_jax.training.switches import check_model_switches, check_switches
+from yolo_jax.training.switches import check_early_end
 from yolo_jax.weights import Weights
 
 logger = logging.getLogger(__name__)
@@ -51,30 +59,56 @@ class Setup(NamedTuple):
     devices: Sequence[Any]
     origin: Origin
     weights: Weights | None  # to start from
-    sources: dict[str, Source]  # the files of the user's parts of the loss
+    data: RunData
+    loss: BuiltLoss | None  # None for a classifier
+    knowledge: Knowledge  # what the weights know of the classes
+    objections: list[Objection]  # to settings that were let through only because they are excused
 
     def first_state(self) -> TrainState:
-        variables = first_variables(self.task.objective.model, self.task.spec, self.weights, self.task.config.seed)
+        task = self.task
+        keep_lone_class = self.knowledge.knows_every_class and bool(self.loss and self.loss.trains_lone_class)
+        variables = first_variables(
+            task.objective.model,
+            task.spec,
+            self.weights,
+            task.config.seed,
+            task.builder,
+            keep_lone_class=keep_lone_class,
+        )
         return first_state(variables, self.optimiser, self.task.objective)
 
 
 def set_up(
     config: Config,
+    earlier: Sequence[Record] = (),
     *,
+    kept: Mapping[str, Any] | None = None,
+    excused_by: Sequence[Config] = (),
     loss: DetectionLoss | None = None,
     box_loss: BoxLoss | None = None,
     assigner: Assigner | None = None,
     model: ModelBuilder | None = None,
 ) -> Setup:
+    """If one of the `earlier` runs had the very same data, this run divides it as that one did.
+
+    `kept` gives values to `auto` settings, in place of those that would be worked out. A setting that would do nothing
+    is refused, unless one of the configs in `excused_by` has it too.
+    """
+    asked = as_asked(config)
+    config = with_values(asked, kept or {})
     devices, origin = choose_devices(config.batch_size, jax.devices()), read_origin(config)
-    check_switches(config, from_cfg=bool(origin.layers_for(config.task)))
-    weights, (training, validation) = origin.weights, _open_splits(config)
+    check_early_end(config)
+    weights, data = origin.weights, open_run_data(config, earlier)
+    training, validation = data.training, data.validation
+    check_scorable(validation)
+    if config.metric == "coco":
+        warn_of_dense_images(validation)
 
     sampler = _sampler(config, training)
     spec = model_spec(config, training.classes, origin, model and name_of(model))
-    check_model_switches(spec)
     weights = weights and fitting_part(weights, spec)
-    new_share = _new_share(spec, weights)
+    knowledge = assess_weights(origin.weights, spec, training, model)
+    new_share = knowledge.new_share
     if config.task == "detection":
         may_refit, trained = config.model.anchors == "auto", new_share is not None
         spec = spec.with_anchors(checked_anchors(spec, training, may_refit=may_refit, trained=trained))
@@ -82,16 +116,17 @@ def set_up(
     config = resolve_auto(
         config, sampler.steps_per_epoch, len(spec.classes), new_share, None if loss else spec.traits.loss
     )
+    config = noting_derived(config, asked)
     network = build_model(
         spec, model, precision=config.precision, norm=config.norm, axis_name=AXIS, rematerialise=config.rematerialise
     )
     if weights:
-        check_weights(network, spec, weights, str(config.weights))
+        check_weights(network, spec, weights, str(config.weights), model)
     frozen = frozen_parts(config, network, in_our_names(weights, spec) if weights else ())
 
     optimiser, sizes = (
         Optimiser(config.optimiser, config.epochs * sampler.steps_per_epoch),
-        training_sizes(config, spec.traits.stride),
+        training_sizes(config, checked_stride(network, spec)),
     )
     place = len(local_among(devices)), jax.process_index(), jax.process_count()
     loader = Loader(training, sampler, max(sizes), config.accumulate, *place, resize=spec.resize, sizes=sizes)
@@ -101,14 +136,18 @@ def set_up(
             network, augment, len(spec.classes), smoothing, diagnosing=config.diagnose, frozen=frozen
         )
         loader = dataclasses.replace(loader, side=round(CROP_ROOM * loader.side))
+        refuse(objections := find_idle_settings(asked, spec, origin.described), excused_by)
         classification = ClassificationTask(objective, loader, validation, spec, config, model)
-        return Setup(classification, optimiser, devices, origin, weights, {})
+        return Setup(classification, optimiser, devices, origin, weights, data, None, knowledge, objections)
     passed = {"loss": loss, "box_loss": box_loss, "assigner": assigner}
     built = build_loss(config.loss, optimiser.steps * sampler.update_size, passed)
+    objections = find_idle_settings(asked, spec, origin.described, built, [key for key in passed if passed[key]])
+    objections += find_untrained_factors(asked.loss, spec, knowledge)
+    refuse(objections, excused_by)
     _check_loss(built, config, network, min(sizes))
     detection = DetectionObjective(network, augment, built.loss, diagnosing=config.diagnose, frozen=frozen)
     task = DetectionTask(detection, loader, validation, spec, config, model)
-    return Setup(task, optimiser, devices, origin, weights, built.sources)
+    return Setup(task, optimiser, devices, origin, weights, data, built, knowledge, objections)
 
 
 def _check_loss(built: BuiltLoss, config: Config, network: nn.Module, side: int) -> None:
@@ -120,34 +159,6 @@ def _check_loss(built: BuiltLoss, config: Config, network: nn.Module, side: int)
         raise UserError("loss.classes scores each class alone, and this head has a softmax. Use --model.head yolov4.")
     for role, part in built.users.items():
         check_part(role, part, levels)
-
-
-def _open_splits(config: Config) -> tuple[Split, Split]:
-    opener = open_dataset if config.task == "detection" else open_classified
-    training, validation = opener(str(config.data), config.data_dir).for_training()
-    if config.names and are_nameless(training.classes):
-        names = tuple(read_names(to_path(config.names)))
-        if len(names) == len(training.classes):
-            logger.info("The dataset has no class names, so it takes those of %s.", config.names)
-            training, validation = (dataclasses.replace(split, classes=names) for split in (training, validation))
-    check_scorable(validation)
-    if config.metric == "coco":
-        warn_of_dense_images(validation)
-    return training, validation
-
-
-def _new_share(spec: ModelSpec, weights: Weights | None) -> float | None:
-    """None if convs before the head may be new: they need the whole rate."""
-    if weights is None or not weights.has_head or weights.spec.task != spec.task:
-        return None
-    if spec.activation != weights.spec.activation and bool(spec.cfg) == bool(weights.spec.cfg):
-        logger.warning(
-            "The weights were trained with another activation, so they have to learn anew. To keep theirs, add "
-            "--model.activation %s.",
-            weights.spec.activation,
-        )
-        return None
-    return float(np.mean(pair_classes(spec.classes, weights.spec.classes) < 0))
 
 
 def _sampler(config: Config, training: Split) -> Sampler:

@@ -1,21 +1,17 @@
 """A dataset's splits, and the choice of which to train and validate on."""
 
-import hashlib
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-import numpy as np
-
-from yolo_jax.data.example import Annotation, Problem, Split
+from yolo_jax.data.example import Problem, Split
+from yolo_jax.data.sources.checksums import with_checksums
+from yolo_jax.data.sources.division import GivenSplits, Move, apply_moves, choose_moves
 from yolo_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-HELD_OUT_FRACTION = 0.1
 _SPLIT_NAME = re.compile(r"(?:(trainval)|(train)(?:ing)?|(val)(?:id|idation)?|(test)(?:ing)?)(?:[_-]?\d{4})?")
 
 
@@ -55,21 +51,33 @@ class Dataset:
         """Like `split`, but neither kept nor logged: for a dataset that is made of others."""
         return self._readers[self.own_name(name)]()
 
-    def for_training(self) -> tuple[Split, Split]:
-        """The splits to train and to validate on. Both have labels, and no image is in both."""
+    def given_splits(self) -> GivenSplits:
+        """Gives the training split, and the validation split if there is a separate one. They may share images."""
         name = self._find("train") or self._find("trainval") or self._only_name()
         if name is None:
             raise UserError(f"{self.origin} has no training split. Name one of {', '.join(self.split_names)} 'train'.")
-        train, validation_name = _require_boxes(self.split(name)), self._find("val")
-        if validation_name is None or validation_name == name:
-            train, validation = _hold_out(train, "there is no separate validation split")
-        else:
-            train, validation = _separate(train, self.split(validation_name))
-        return _require_boxes(train), _require_boxes(validation)
+        _require_boxes(self.split(name))
+        validation_name = self._find("val") or name
+        for each in dict.fromkeys([name, validation_name]):
+            self._splits[each] = with_checksums(self.split(each))
+        return GivenSplits(self.split(name), None if validation_name == name else self.split(validation_name))
+
+    def for_training(self, moves: Sequence[Move] | None = None) -> tuple[Split, Split]:
+        """Gives the splits to train and to validate on. Both have labels, and no image is in both.
+
+        `moves` repeats an earlier division of the same data.
+        """
+        given = self.given_splits()
+        training, validation = apply_moves(given, choose_moves(given) if moves is None else moves)
+        return _require_boxes(training), _require_boxes(validation)
+
+    def means_held_out(self, name: str | None) -> bool:
+        """Tells whether `for_evaluation(name)` gives the images that a run validates on."""
+        return name == "held-out" or not (name or self._only_name() or self._find("val"))
 
     def for_evaluation(self, name: str | None = None, *, labelled: bool = True) -> Split:
         """The named split; by default the validation split, or the only one. "held-out" is what a run validates on."""
-        if name == "held-out" or not (name or self._only_name() or self._find("val")):
+        if self.means_held_out(name):
             return self.for_training()[1]
         if name is None and split_role(self._only_name() or "") in ("train", "trainval"):
             logger.warning(
@@ -118,64 +126,3 @@ def _require_boxes(split: Split) -> Split:
     if error := without_boxes(split):
         raise error
     return split
-
-
-def _hold_out(split: Split, reason: str) -> tuple[Split, Split]:
-    has_boxes = np.array([len(annotation.boxes) > 0 for annotation in split.annotations])
-    if has_boxes.sum() < 2:
-        raise UserError(f"{split.origin}: one labelled image is too few to both train and validate on. Add more.")
-    # RandomState's stream is frozen, so that a newer NumPy holds out the same images.
-    order = np.random.RandomState(0).permutation(len(split))
-    labelled, backgrounds = order[has_boxes[order]], order[~has_boxes[order]]
-    held = {
-        *labelled[: max(1, round(HELD_OUT_FRACTION * len(labelled)))].tolist(),
-        *backgrounds[: int(HELD_OUT_FRACTION * len(backgrounds))].tolist(),
-    }
-    logger.warning("%s: %s, so %d of its %d images are held out", split.origin, reason, len(held), len(split))
-    train = _without(split, held)
-    return train, replace(_without(split, set(range(len(split))) - held), origin=f"{split.origin} (held out)")
-
-
-def _separate(train: Split, validation: Split) -> tuple[Split, Split]:
-    """Leaves each image in only one split: in validation, unless that would take too much from training."""
-    in_train, in_validation = _shared_images(train, validation)
-    if not in_train:
-        return train, validation
-    message = "%s: %d images are in both the training and the validation split, and are left out of this one"
-    if len(train) - len(in_train) >= len(in_train):
-        logger.warning(message, train.origin, len(in_train))
-        return _without(train, in_train), validation
-    if len(in_validation) < len(validation):
-        logger.warning(message, validation.origin, len(in_validation))
-        return train, _without(validation, in_validation)
-    return _hold_out(train, "every validation image is also a training image")
-
-
-def _shared_images(first: Split, second: Split) -> tuple[set[int], set[int]]:
-    """The positions, in each, of the images that are in both. Only those that look alike by their labels are read."""
-
-    def hints(annotation: Annotation) -> tuple[Hashable, Hashable]:
-        # Classified images all have the same box, and each class may have a 1.jpg, so the classes count too.
-        file_name = annotation.name.rpartition("/")[2]
-        return annotation.name, (file_name, annotation.boxes.tobytes(), annotation.labels.tobytes())
-
-    def digests(split: Split, others: Iterable[Annotation]) -> dict[int, bytes]:
-        known = {hint for annotation in others for hint in hints(annotation)}
-        suspects = (i for i, annotation in enumerate(split.annotations) if not known.isdisjoint(hints(annotation)))
-        return {i: hashlib.sha256(split.read_image(i)).digest() for i in suspects}
-
-    ours = digests(first, second.annotations)
-    theirs = digests(second, (first.annotations[i] for i in ours))  # so a large `first` is never held as hints
-    common = set(ours.values()) & set(theirs.values())
-    return {i for i in ours if ours[i] in common}, {i for i in theirs if theirs[i] in common}
-
-
-def _without(split: Split, left_out: set[int]) -> Split:
-    kept = [i for i in range(len(split)) if i not in left_out]
-    return replace(
-        split, annotations=[split.annotations[i] for i in kept], read_image=partial(_read_kept, split.read_image, kept)
-    )
-
-
-def _read_kept(read_image: Callable[[int], bytes], kept: Sequence[int], index: int) -> bytes:
-    return read_image(kept[index])

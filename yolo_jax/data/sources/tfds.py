@@ -11,8 +11,8 @@ import tensorflow_datasets as tfds
 from etils import epath
 from tensorflow_datasets.core.features.bounding_boxes_utils import BBoxFormat
 
-from yolo_jax.data.example import Annotation, Problem
-from yolo_jax.data.sources.cache import LabelIndex, cached_index
+from yolo_jax.data.example import Annotation, Checksums, Problem
+from yolo_jax.data.sources.cache import Arrays, LabelIndex, cached_arrays, pack_index, unpack_index
 from yolo_jax.data.sources.classified import FOR_CLASSIFICATION
 from yolo_jax.data.sources.cleaning import WrittenBox, clean_annotation
 from yolo_jax.data.sources.dataset import Dataset
@@ -74,17 +74,19 @@ def _find_layout(folder: epath.Path, info: tfds.core.DatasetInfo) -> _Layout:
     return _Layout(objects, label, tuple(classes), info.name in _UPWARD_Y)
 
 
-def _read_labels(layout: _Layout, records: Records) -> LabelIndex:
-    return cached_index(f"labels-{records.fingerprint}", partial(_scan, records, layout))
+def _read_labels(layout: _Layout, records: Records) -> tuple[LabelIndex, Checksums]:
+    arrays = cached_arrays(f"box-index-{records.fingerprint}", partial(_scan, records, layout))
+    return unpack_index(arrays), arrays["checksums"]
 
 
-def _scan(records: Records, layout: _Layout) -> LabelIndex:
+def _scan(records: Records, layout: _Layout) -> Arrays:
     def parse(place: str, record: Record) -> tuple[Annotation, list[Problem]]:
         problems: list[Problem] = []
         return _annotation(record, layout, place, problems), problems
 
-    parsed = records.scan(parse)
-    return [annotation for annotation, _ in parsed], [problem for _, problems in parsed for problem in problems]
+    parsed, checksums = records.scan(parse)
+    problems = [problem for _, own_problems in parsed for problem in own_problems]
+    return pack_index([annotation for annotation, _ in parsed], problems) | {"checksums": checksums}
 
 
 def _annotation(record: Record, layout: _Layout, place: str, problems: list[Problem]) -> Annotation:

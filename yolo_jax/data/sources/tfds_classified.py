@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 from etils import epath
 
+from yolo_jax.data.example import Checksums
 from yolo_jax.data.sources.cache import Arrays, LabelIndex, cached_arrays
 from yolo_jax.data.sources.classified import FOR_DETECTION, classified_annotations
 from yolo_jax.data.sources.dataset import Dataset
@@ -34,11 +35,11 @@ def open_prepared(folder: epath.Path) -> Dataset:
     raise UserError(f"{folder}: the TFDS dataset '{info.name}' does not hold one image and one class each. {remedy}.")
 
 
-def _read_labels(class_count: int, records: Records) -> LabelIndex:
-    arrays = cached_arrays(f"classes-{records.fingerprint}", partial(_scan, class_count, records))
+def _read_labels(class_count: int, records: Records) -> tuple[LabelIndex, Checksums]:
+    arrays = cached_arrays(f"class-index-{records.fingerprint}", partial(_scan, class_count, records))
     names = arrays["names"].tobytes().decode().split(_SEPARATOR)
     names = [name or records.place(i) for i, name in enumerate(names)]
-    return classified_annotations(names, arrays["labels"].tolist()), []
+    return (classified_annotations(names, arrays["labels"].tolist()), []), arrays["checksums"]
 
 
 def _scan(class_count: int, records: Records) -> Arrays:
@@ -49,8 +50,10 @@ def _scan(class_count: int, records: Records) -> Arrays:
             raise UserError(f"{place}: {cause}. Use a split that has a class for each image.")
         return image_name(record).replace(_SEPARATOR, ""), label
 
-    names, labels = zip(*records.scan(parse), strict=True)
+    parsed, checksums = records.scan(parse)
+    names, labels = zip(*parsed, strict=True)
     return {
+        "checksums": checksums,
         "names": np.frombuffer(_SEPARATOR.join(names).encode(), np.uint8),
         "labels": np.array(labels, np.min_scalar_type(class_count)),
     }

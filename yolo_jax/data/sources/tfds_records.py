@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import tensorflow_datasets as tfds
 from array_record.python.array_record_data_source import ArrayRecordDataSource
 from etils import epath
@@ -14,7 +15,7 @@ from google.protobuf.message import DecodeError
 from tensorflow_datasets.proto import tf_example_pb2
 
 from yolo_jax import hosts
-from yolo_jax.data.example import Split
+from yolo_jax.data.example import Checksums, Split, checksum
 from yolo_jax.data.sources.cache import LabelIndex, fingerprint
 from yolo_jax.data.sources.dataset import Dataset
 from yolo_jax.data.sources.tfrecord import TFRecordSource
@@ -57,12 +58,18 @@ class Records:
     def place(self, index: int) -> str:
         return f"{self.origin}, record {index}"
 
-    def scan(self, parse: Callable[[str, Record], T]) -> list[T]:
-        """`parse` gets each record after its place."""
+    def scan(self, parse: Callable[[str, Record], T]) -> tuple[list[T], Checksums]:
+        """Gives what `parse` makes of each record and its place, and the checksums of the records' images."""
         count, threads = len(self.source), reading_threads(remote=is_remote(self.origin))
         if count >= _LONG_SCAN:
             logger.info("%s: reading the labels of %d images; this is done once", self.origin, count)
-        return hosts.share_out(lambda i: parse(self.place(i), self.features(i)), range(count), threads, "records")
+
+        def look(index: int) -> tuple[T, int]:
+            record = self.features(index)
+            return parse(self.place(index), record), checksum(b"".join(record["image"].bytes_list.value[:1]))
+
+        found = hosts.share_out(look, range(count), threads, "records")
+        return [parsed for parsed, _ in found], np.array([each for _, each in found], np.uint64)
 
 
 def record_values(record: Record, *keys: str) -> Sequence[Any]:
@@ -113,16 +120,16 @@ def dataset_of_records(
     folder: epath.Path,
     info: tfds.core.DatasetInfo,
     classes: Sequence[str],
-    read_labels: Callable[[Records], LabelIndex],
+    read_labels: Callable[[Records], tuple[LabelIndex, Checksums]],
     labels_at: str,
 ) -> Dataset:
     def read_split(split: tfds.core.SplitInfo) -> Split:
         if not split.num_examples:
             return Split(f"{folder} ({split.name})", tuple(classes), [], [].__getitem__)
         records = open_records(folder, info, split.name)
-        annotations, problems = read_labels(records)
+        (annotations, problems), checksums = read_labels(records)
         described = records.origin, tuple(classes), annotations, records.image, tuple(problems), labels_at
-        return Split(*described, prepared=True, remote=is_remote(folder))
+        return Split(*described, prepared=True, remote=is_remote(folder), checksums=checksums)
 
     _file_format(folder, info)
     readers = {name: partial(read_split, split) for name, split in info.splits.items()}

@@ -5,7 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 
+import numpy as np
+
 from yolo_jax.data.example import Split
+from yolo_jax.data.sources.checksums import checksums_of
 from yolo_jax.data.sources.dataset import Dataset
 from yolo_jax.errors import UserError
 
@@ -31,6 +34,7 @@ def join_years(open_name: Callable[[str], Dataset]) -> Dataset:
             parts[0].labels_at,
             prepared=True,
             remote=parts[0].remote,
+            checksums=np.concatenate([checksums_of(part) for part in parts]),
         )
 
     return Dataset(NAME, first.classes, {"train": read_train, "validation": partial(first.read, "test")})
