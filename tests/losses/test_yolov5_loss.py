@@ -123,3 +123,16 @@ def test_ignored_slots_get_no_gradient_unless_they_are_matched():
 
 def test_one_class_has_no_class_term():
     assert terms_and_gradients(Yolov5Loss(), *random_case(classes=1))[0]["class"] == 0
+
+
+@pytest.mark.parametrize("weights", [[4], [4, 1], [4, 1, 1 / 4, 1 / 16]])
+def test_each_of_any_number_of_levels_has_one_objectness_weight(weights):
+    strides = [8 << index for index in range(len(weights))]
+    raws = [np.random.default_rng(s).normal(size=(1, 64 // s, 64 // s, 1, 7)).astype(np.float32) for s in strides]
+    levels = [Level(raw, s, ((s, s),), decode_boxes) for raw, s in zip(raws, strides, strict=True)]
+    nothing = Truths(np.zeros((1, 1, 4), np.float32), np.zeros((1, 1), int), np.zeros((1, 1), bool))
+    objectness = jax.jit(lambda levels: reduce_terms(Yolov5Loss()(levels, nothing))["objectness"])(levels)
+    background = sum(w * np.logaddexp(0, raw[..., 4]).mean() for w, raw in zip(weights, raws, strict=True))
+    assert objectness == pytest.approx(background * (64 / 640) ** 2 * 3 / len(weights), rel=1e-5)
+    with pytest.raises(ValueError, match="level_weights has 5 values"):
+        jax.eval_shape(Yolov5Loss(level_weights=(1,) * 5), levels, nothing)

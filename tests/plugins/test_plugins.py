@@ -65,6 +65,13 @@ def test_each_passes_the_check(role, part):
     assert check_part(role, part, scene(images=1)[0]) is None
 
 
+def test_the_check_gives_a_class_loss_the_runs_number_of_classes():
+    def weighted(logits, targets):
+        return focal_loss(logits, targets) * np.array([1.0, 2.0, 5.0])
+
+    assert check_part("classes", weighted, scene(images=1)[0]) is None
+
+
 def naive_simota(levels, truths, image):
     """YOLOX's, on dense matrices. Gives {slot among all levels: truth}, and how many were contested."""
     boxes = np.concatenate([level.boxes()[image] * level.stride for level in levels])

@@ -112,9 +112,5 @@ def _composed(settings: Loss, run_images: int, parts: Mapping[str, Any], users_b
             average_classes=settings.anchor_iou < 1,
             **shared,
         )
-    return Yolov2Loss(
-        object_weight=settings.object_weight,
-        rescore=settings.rescore,
-        prior_until=int(settings.prior_images) / run_images,
-        **shared | (LIGHTNET if settings.kind == "lightnet" else {}),
-    )
+    form = LIGHTNET if settings.kind == "lightnet" else {"prior_until": int(settings.prior_images) / run_images}
+    return Yolov2Loss(object_weight=settings.object_weight, rescore=settings.rescore, **shared | form)
