@@ -1,10 +1,8 @@
-from dataclasses import replace
-
 import cv2
 import numpy as np
 import pytest
 
-from yolo_jax.data.sources import Dataset, open_classified, open_dataset
+from yolo_jax.data.sources import open_classified, open_dataset
 from yolo_jax.errors import UserError
 
 ROW = "0 0.5 0.5 0.2 0.2\n"
@@ -57,14 +55,14 @@ def test_clutter_is_no_class_and_is_counted(tmp_path):
         "cat/._1.jpg",
         "cow/",
         "x.jpg",
-        "dog/2.gif",
+        "dog/2.psd",
     ]
     others = {"cat/1.txt": "2 cats on a mat", "cat/1.xml": "<camera/>", "info.json": "{}", "README": ""}
     split = open_classified(write(tmp_path, images, others)).split("train")
     assert split.classes == ("cat", "dog") and contents(split) == [(0, "cat"), (1, "dog")]
     assert [(problem.kind, problem.place) for problem in split.problems] == [
+        ("file of a kind that is not read, left out", f"{tmp_path}/dog/2.psd"),
         ("folder with no images, left out", f"{tmp_path}/cow"),
-        ("image in a format that isn't read, left out", f"{tmp_path}/dog/2.gif"),
         ("image in no class folder, left out", f"{tmp_path}/x.jpg"),
     ]
 
@@ -76,6 +74,8 @@ def test_clutter_is_no_class_and_is_counted(tmp_path):
         (["bus/1.jpg", "car/1.jpg", "test/1.jpg", "train/1.jpg"], ("bus", "car", "test", "train")),
         (["car/van/1.jpg", "train/steam/1.jpg", "train/diesel/1.jpg"], ("car", "train")),
         (["freight_train/1.jpg", "steam_train/1.jpg"], ("freight_train", "steam_train")),
+        (["freight_train/red/1.jpg", "test_tube/red/1.jpg"], ("freight_train", "test_tube")),
+        (["test_1/a/1.jpg", "test_2/a/1.jpg"], ("test_1", "test_2")),
         (["train/car/1.jpg", "train/train/1.jpg", "val/train/1.jpg"], ("car", "train")),
         (["train/train/cat/1.jpg", "train/train/dog/1.jpg", "val/val/cat/1.jpg"], ("cat", "dog")),
         (["train/cat/images/1.jpg", "train/dog/images/1.jpg"], ("cat", "dog")),
@@ -104,7 +104,7 @@ def test_an_unlabelled_split_is_refused_only_when_asked_for(tmp_path, image):
         (["train/a/1.jpg", "train/b/1.jpg", "val/1.jpg"], {}, "val: its images have no labels.*move this folder"),
         (["cat/1.jpg", "cat/2.jpg", "dog/"], {}, "'cat' is the only class"),
         (["pets/cat/1.jpg", "pets/dog/1.jpg"], {}, "give .*/pets as the dataset"),
-        (["train_set/a/1.jpg", "test_set/a/1.jpg"], {}, "test_set, train_set look like splits"),
+        (["train_set/1.jpg", "test_set/1.jpg"], {}, "test_set, train_set look like splits"),
         (["train/a/1.jpg", "train/b/1.jpg", "eval/a/1.jpg"], {}, "train could be a split or a class"),
         (["images/1.jpg", "masks/1.png"], {}, "images is not named like a class"),
         (["images/1.jpg"], {"labels/1.txt": ROW}, "detection dataset, as .*labels/1.txt holds boxes"),
@@ -133,14 +133,8 @@ def test_detection_names_the_other_task(tmp_path, split):
     assert [len(annotation.boxes) for annotation in open_dataset(tmp_path).split("train").annotations] == [1, 0]
 
 
-def test_only_images_of_one_name_and_class_are_compared(tmp_path):
+def test_an_image_in_both_splits_is_left_out_of_training(tmp_path):
     write(tmp_path, [f"train/{name}/{i}.jpg" for name in "abc" for i in range(2)] + ["val/a/0.jpg", "val/b/1.jpg"])
     (tmp_path / "val/b/1.jpg").write_bytes((tmp_path / "train/b/1.jpg").read_bytes())
-    dataset, read = open_classified(tmp_path), []
-    whole = dataset.split("train")
-    watched = replace(whole, read_image=lambda i: read.append(i) or whole.read_image(i))
-    train, validation = Dataset(
-        "", "abc", {"train": lambda: watched, "val": lambda: dataset.split("val")}
-    ).for_training()
-    assert read == [0, 3]
+    train, validation = open_classified(tmp_path).for_training()
     assert [grey for grey, _ in contents(train)] == [0, 1, 2, 4, 5] and contents(validation) == [(6, "a"), (3, "b")]

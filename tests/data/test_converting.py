@@ -1,5 +1,6 @@
 import io
 import itertools
+import os
 
 import numpy as np
 import pytest
@@ -57,6 +58,42 @@ def test_what_a_format_cannot_hold_is_said(tmp_path, capsys, kind, crowd, diffic
     assert (list(first.crowd), list(first.difficult)) == (crowd, difficult) and said in capsys.readouterr().err
     if kind == "coco":
         assert len(COCO(tmp_path / "out/annotations/instances_val.json").getAnnIds(imgIds=1)) == 2
+
+
+def odd_dataset(root, stems, classes):
+    root.mkdir()
+    (root / "classes.txt").write_text(classes)
+    for grey, stem in enumerate(stems):
+        Image.new("L", (20, 20), grey).save(root / f"{stem}.png")
+        (root / f"{stem}.txt").write_text("0 0.5 0.5 0.5 0.5")
+    return root
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_any_file_name_opens_again(tmp_path, kind):
+    stems = [
+        os.fsdecode(b"caf\xe9"),
+        os.fsdecode(b"caf\xe8"),
+        "a\x1b\nb",
+        "\uffff",
+        "\ufeffa",
+        " . a",
+        "猫" * 83,
+        "test",
+    ]
+    source = odd_dataset(tmp_path / "set", stems, "cat")
+    split = open_dataset(convert(source, tmp_path / "out", kind)).split("train")
+    assert sorted((each.image.max(), len(each.annotation.boxes)) for each in split) == [(i, 1) for i in range(8)]
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_class_opens_again_or_is_refused(tmp_path, capsys, kind):
+    source = odd_dataset(tmp_path / "set", ["a"], "a\x1bb")
+    if kind == "voc":
+        assert main(["convert", "--data", str(source), "--out", str(tmp_path / "out"), "--format", kind]) == 1
+        assert "can't hold. Rename it" in capsys.readouterr().err and not (tmp_path / "out").exists()
+    else:
+        assert open_dataset(convert(source, tmp_path / "out", kind)).classes == ("a\x1bb",)
 
 
 @pytest.mark.parametrize("kind", FORMATS)

@@ -48,7 +48,7 @@ def contents(folder):
 def test_the_report_by_hand(inspect, pets, tmp_path):
     (pets / "labels/train/0.txt").write_text(ROW + "1 0.5 0.5 0.002 0.5")
     (pets / "images/val/copy.jpg").write_bytes((pets / "images/train/1.png").read_bytes())
-    (pets / "images/val/moving.gif").write_text("GIF89a")
+    (pets / "images/forgotten.jpg").write_text("")
     before = contents(pets)
     for path in [pets, *pets.rglob("*")]:
         path.chmod(0o555)
@@ -65,6 +65,23 @@ def test_the_report_by_hand(inspect, pets, tmp_path):
     ] == [1] * 5
     assert "\x1b" not in text and "0.png, 1.3 × 160.0 px" in text and cv2.imread(str(tmp_path / "sheet.jpg")).any()
     assert not count(inspect(pets, "--image-size", 1280, "--split", "training")[1], "too small")
+
+
+@pytest.mark.parametrize(("flag", "name"), [("--json", "data.yaml"), ("--sheet", "images/val/2.png")])
+def test_an_output_never_replaces_a_file_of_the_dataset(pets, capsys, flag, name):
+    before = contents(pets)
+    assert main(["inspect", "--data", str(pets), flag, str(pets / name)]) == 1
+    assert contents(pets) == before and "never replaced" in capsys.readouterr().err
+
+
+def test_its_outputs_do_not_come_back_as_inputs(pets, capsys):
+    (pets / "data.yaml").unlink()
+    arguments = ["inspect", "--data", pets, "--json", pets / "report.json", "--sheet", pets / "images/val/sheet.jpg"]
+    reports = []
+    for _ in range(2):
+        assert main(list(map(str, arguments))) == 0
+        reports.append(json.loads((pets / "report.json").read_text()) | {"files": None})
+    assert reports[0] == reports[1]
 
 
 def test_every_refusal_is_listed(inspect, pets):

@@ -20,6 +20,8 @@ def write(root, files):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         if isinstance(content, int):
             Image.new("L", (40, 20), content).save(root / name)
+        elif isinstance(content, bytes):
+            (root / name).write_bytes(content)
         else:
             (root / name).write_text(content if isinstance(content, str) else json.dumps(content))
     return root
@@ -69,6 +71,49 @@ LAYOUTS = {
         "ImageSets/Main/Validation.txt": "day 2/a.jpg",
         "labelmap.txt": "background:0,0,0::",
     },
+    "voc in folders of other names": {
+        "annots/train/a.xml": xml("cat", filename="a.png"),
+        "annots/val/a.xml": xml(),
+        "photos/train/a.png": 1,
+        "masks/train/a.bmp": 9,
+        "photos/val/a.png": 2,
+    },
+    "voc with only the images in splits": {
+        "annotations/a.xml": xml("cat"),
+        "annotations/b.xml": xml(),
+        "images/train/a.png": 1,
+        "images/val/b.png": 2,
+    },
+    "voc with only the labels in splits": {
+        "train_xml/a.xml": xml("cat"),
+        "val_xml/b.xml": xml(),
+        "images/a.png": 1,
+        "images/b.png": 2,
+    },
+    "voc with names spelled otherwise": {
+        "annots/caf%C3%A9.xml": xml("cat"),
+        "annots/th\u00e9.xml": xml(),
+        "JPEGImages/café.png": 1,
+        "JPEGImages/the\u0301.png": 2,
+        "ImageSets/Main/train.txt": "café",
+        "ImageSets/Main/val.txt": "the\u0301",
+    },
+    "coco with names spelled otherwise, and values in lists": {
+        "train.json": coco(category_id=3, image={"file_name": "day%201/caf%C3%A9.png"}, area=[192], iscrowd=[0]),
+        "val.json": coco(image={"file_name": "th\u00e9.PNG"}, bbox=[[4, 4, 16, 12]]),
+        "pets-train/day 1/café.png": 1,
+        "pets-val/the\u0301.png": 2,
+    },
+    "coco with both splits in one file": {
+        "all.json": coco(category_id=3)
+        | {
+            "images": coco(image={"file_name": "train/a.png"})["images"]
+            + coco(image={"file_name": "val\\a.png", "id": 2})["images"]
+        }
+        | {"annotations": coco(category_id=3)["annotations"] + coco(image_id=2)["annotations"]},
+        "train/a.png": 1,
+        "val/a.png": 2,
+    },
     "coco from cvat and label studio": {
         "annotations/instances_Train.json": coco(category_id=3, attributes={"occluded": False}, segmentation=[]),
         "annotations/instances_Validation.json": coco(image={"file_name": "../../media/upload/1/a.png"}, area=0),
@@ -114,6 +159,28 @@ def test_names_that_look_alike_are_one_class(tmp_path):
     assert open_dataset(write(tmp_path, files)).classes == ("hot dog",)
 
 
+@pytest.mark.parametrize(
+    ("declared", "saved"),
+    [("GB2312", "gbk"), ("utf8", "utf-8"), ("Shift_JIS", "cp932"), ("UTF-16", "utf-16"), ("utf-16", "utf-8")],
+)
+def test_xml_is_read_in_the_encoding_that_it_declares(tmp_path, declared, saved):
+    text = f'<?xml version="1.0" encoding="{declared}"?>{xml("猫")}'
+    assert open_dataset(write(tmp_path, {"a.xml": text.encode(saved), "a.png": 1})).classes == ("猫",)
+
+
+def test_xml_in_a_code_page_is_refused_only_for_a_class(tmp_path):
+    write(tmp_path, {"a.xml": xml(filename="C:/桌面/a.png").encode("gbk"), "a.png": 1})
+    assert open_dataset(tmp_path).classes == ("dog",)
+    with pytest.raises(UserError, match="object 1: its name is not in the file's encoding"):
+        open_dataset(write(tmp_path, {"a.xml": xml("狗").encode("gbk")}))
+
+
+@pytest.mark.parametrize("area", [1200, [1200], [1000, 200], "1200"])
+def test_an_area_may_be_a_list(tmp_path, area):
+    split = open_dataset(write(tmp_path, {"a.json": coco(area=area), "a.png": 1})).split("train")
+    assert split.annotations[0].areas.tolist() == [1200]
+
+
 def test_voc_flags_and_backgrounds(tmp_path):
     files = {"annotations/a.xml": xml(extra="<difficult>1</difficult>"), "images/a.png": 1, "images/b.png": 2}
     split = open_dataset(write(tmp_path, files)).split("train")
@@ -142,6 +209,8 @@ def test_voc_flags_and_backgrounds(tmp_path):
         ({"a.json": json.dumps(coco())[:-9]}, r"a\.json: not valid JSON.*line 1"),
         ({"a.json": coco(bbox=[1, 2, 3])}, r"a\.json, annotations\[0\]: .*four numbers"),
         ({"a.json": coco(bbox=[1, 2, 3, float("nan")])}, r"annotations\[0\]: a coordinate is NaN"),
+        ({"a.json": coco(area="large")}, "'area' is 'large'"),
+        ({"annots/b.xml": xml(), "day/b.png": 1, "night/b.png": 2}, r"could be .*day/b\.png or .*night/b\.png"),
         ({"a.json": coco(bbox=BOX)}, "in fractions"),
         ({"a.json": coco(category_id=1)}, r"annotations\[0\]: no category has the id 1"),
         ({"a.json": coco(image_id=2)}, r"annotations\[0\]: no image has the id 2"),

@@ -79,6 +79,17 @@ LAYOUTS = {
         "train.txt": "data/obj_train_data/0.png\n" * 2,
         "val.txt": '"data/obj_val_data/1.png"',
     },
+    "yaml with a comment in a code page": pairs() | {"data.yaml": f"# 猫和狗\n{YAML}".encode("gbk")},
+    "yaml in utf-16": pairs() | {"data.yaml": YAML.encode("utf-16")},
+    "yaml that repeats itself": pairs() | {"data.yaml": YAML * 2},
+    "yaml that lists images": pairs()
+    | {"data.yaml": "train: [images/train/0.png]\nval: images/val/1.png\nnames: [cat, dog]"},
+    "unzipped into two folders": pairs("a/b/x", "a/b/x")
+    | {"a/b/data.yaml": "train: [x/0.png]\nval: [x/1.png]\nnames: [cat, dog]", "README.txt": "Pets"},
+    "lists in a subfolder": pairs("a/x", "a/x")
+    | {"a/pets_train.txt": "x/0.png", "a/pets_val.txt": "x/1.png", "a/classes.txt": "cat\ndog"},
+    "folders in words": pairs("{} Images", "{} Labels", ("Train", "Val")) | {"classes.txt": "cat\ndog"},
+    "labels in annotations": pairs(labels="annotations/{}") | {"data.yaml": YAML},
     "beside the images": pairs("{}", "{}", ("Train", "Validation")) | {"classes.txt": "cat\ndog"},
 }
 
@@ -169,7 +180,11 @@ def test_refused_rows(tmp_path, row, cause):
         ({"data.yaml": "train: images/train\nnames: {1: cat, 2: dog}"}, "no class 0"),
         ({"data.yaml": "train: [images\nnames: x"}, "not valid YAML.*line 2"),
         ({"data.yaml": "names: [cat]"}, "names no split"),
-        ({"data.yaml": YAML + "kpt_shape: [17, 2]"}, "key points"),
+        ({"data.yaml": "train: images/train\nnames:\n  0: cat\n  1: dog\n  1: bird"}, "line 5: class 1 is given again"),
+        ({"data.yaml": YAML + "train: images/val"}, "line 4: 'train' is given again"),
+        ({"data.yaml": YAML + "names: [dog, cat]"}, "line 4: 'names' is given again"),
+        ({"a.data": "train = a.txt\n#train = c.txt\ntrain = b.txt"}, "line 3: 'train' is given again"),
+        ({"data.yaml": f"{YAML.replace('cat', '猫')}# 狗".encode("gbk")}, r"data\.yaml: not UTF-8 text, at byte"),
         ({"data.yaml": YAML.replace("images/val", "images/vall")}, "no such file or folder as images/vall"),
         ({"train.txt": "images/train/0.png\ngone.png"}, r"train\.txt, line 2: the image gone\.png is not in"),
         ({"classes.txt": "cat\n\ndog"}, r"classes\.txt, line 2: a blank line"),
@@ -188,6 +203,98 @@ def test_refused_rows(tmp_path, row, cause):
 def test_refused_datasets(tmp_path, files, message):
     with pytest.raises(UserError, match=message):
         open_dataset(write(tmp_path, pairs() | files)).for_training()
+
+
+def test_names_are_matched_however_they_are_spelled(tmp_path):
+    pairings = {"café 1": "caf%C3%A9%201", "the\u0301": "th\u00e9", "IMG_1": "img_1", "x": "x.png", "b": "b"}
+    files = {f"images/{image}.png": 1 for image in [*pairings, "B"]} | {
+        f"labels/{x}.txt": ROW for x in pairings.values()
+    }
+    split = open_dataset(write(tmp_path, files)).split("train")
+    assert {each.name.rpartition("/")[2][:-4] for each in split.annotations if len(each.boxes)} == set(pairings)
+    assert sum("URL encoding" in problem.kind for problem in split.problems) == 4
+
+    write(tmp_path, {"train.txt": "Images/caf%C3%A9%201.png\nC:\\set\\images\\th\u00e9.PNG"})
+    listed = open_dataset(tmp_path).split("train").annotations
+    assert [each.name for each in listed] == [f"{tmp_path}/images/{name}.png" for name in list(pairings)[:2]]
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("kind", ["points", "points with flags", "outlines", "turned rectangles"])
+def test_key_points_are_told_from_polygons(tmp_path, kind, seed):
+    random, rows, boxes = np.random.default_rng(seed), [], []
+    count = 4 if kind == "turned rectangles" else random.integers(4, 18)
+    for _ in range(5):
+        centre, size = random.uniform(0.3, 0.7, 2), random.uniform(0.05, 0.6, 2)
+        if "points" in kind:
+            points = centre + size * random.uniform(-0.5, 0.5, (count, 2))
+            flags = random.integers(0, 3, (count, int("flags" in kind)))
+            rows.append([*centre, *size, *np.hstack([points, flags]).ravel()])
+            boxes.append([*centre - size / 2, *centre + size / 2])
+        else:
+            angles = random.uniform(0, 7) + np.arange(count) * 2 * np.pi / count
+            points = centre + size / 2 * np.stack([np.cos(angles), np.sin(angles)], axis=1)
+            rows.append(points.ravel())
+            boxes.append([*points.min(axis=0), *points.max(axis=0)])
+    split = read_rows(tmp_path, "".join(f"1 {' '.join(map(str, row))}\n" for row in rows))
+    np.testing.assert_allclose(split.annotations[0].boxes, boxes, atol=1e-6)
+
+
+def test_declared_key_points(tmp_path):
+    files = {"data.yaml": YAML + "kpt_shape: [1, 2]", "labels/train/0.txt": ROW.strip() + " 0.9 0.9"}
+    np.testing.assert_allclose(
+        open_dataset(write(tmp_path, pairs() | files)).split("train").annotations[0].boxes, [BOX]
+    )
+
+
+def two_datasets(root, own_list, names="[cat, dog]", entries="[../a/images/train, ../b/images/train]"):
+    """Each has one box of its own class 1."""
+    for name in "ab":
+        write(root / name, pairs())
+    write(root, {"a/data.yaml": YAML, "both/data.yaml": f"train: {entries}\nnames: {names}"})
+    return write(write(root / "b", own_list).parent, {"both/all.txt": "../b/images/train/0.png"})
+
+
+def class_names(data):
+    split = open_dataset(data).split("train")
+    return [split.classes[label] for each in split.annotations for label in each.labels]
+
+
+@pytest.mark.parametrize(
+    "own_list",
+    [
+        {"data.yaml": YAML.replace("cat, dog", "dog, cat")},
+        {"pets.yaml": YAML.replace("cat, dog", "Dog, Cat"), "other.yaml": "train: images/val\nnames: [x]"},
+        {"classes.txt": "dog\ncat"},
+        {"labels/train/classes.txt": "bird\ncat"},
+        {"obj.names": "dog\ncat"},
+    ],
+)
+def test_another_datasets_classes_are_matched_by_name(tmp_path, own_list):
+    assert class_names(two_datasets(tmp_path, own_list) / "both") == ["dog", "cat"]
+    assert class_names(two_datasets(tmp_path, own_list, entries="all.txt") / "both") == ["cat"]
+    write(tmp_path, {"both/data.yaml": "path: ../b\n" + YAML})
+    assert class_names(tmp_path / "both") == ["cat"]
+    write(tmp_path, {"data.yaml": "train: [a/images/train, b/images/train]\nnames: [cat, dog]"})
+    assert class_names(tmp_path) == ["dog", "cat"]
+
+
+def test_a_folder_of_two_exports_joins_their_classes(tmp_path):
+    two_datasets(tmp_path, {"data.yaml": YAML.replace("cat, dog", "dog, bird")})
+    assert class_names(tmp_path) == ["dog", "bird"]
+
+
+def test_other_names_rename_one_dataset_but_are_ambiguous_among_two(tmp_path):
+    german = {"classes.txt": "Katze\nHund"}
+    assert class_names(two_datasets(tmp_path, german, entries="../b/images/train") / "both") == ["dog"]
+    with pytest.raises(UserError, match=r"b/classes\.txt calls class 1 'Hund'"):
+        class_names(two_datasets(tmp_path, german) / "both")
+    with pytest.raises(UserError, match="may follow either"):
+        class_names(two_datasets(tmp_path, {"data.yaml": YAML, "classes.txt": "dog\ncat"}) / "both")
+    write(tmp_path, {"a/mine.yaml": YAML.replace("cat, dog", "dog, cat")})
+    assert class_names(tmp_path / "a") == ["dog"]
+    with pytest.raises(UserError, match=r"a/data\.yaml numbers the classes cat, dog"):
+        class_names(tmp_path / "a/mine.yaml")
 
 
 def test_no_boxes_says_where_labels_were_looked_for(tmp_path):

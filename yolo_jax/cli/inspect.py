@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import pathlib
+import tempfile
 
 from yolo_jax.cli.flags import add_data, add_detector, chosen_detector
 from yolo_jax.errors import UserError
@@ -18,13 +20,17 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from yolo_jax.data.checking import survey
     from yolo_jax.data.example import Problem
-    from yolo_jax.data.inspection import REFUSED, describe, images_in_no_split, read_splits, refusals_in
+    from yolo_jax.data.inspection import REFUSED, describe, read_splits, refusals_in
     from yolo_jax.data.sources import open_dataset, open_unused_labels
     from yolo_jax.data.sources.dataset import Dataset, split_role, without_boxes
+    from yolo_jax.data.sources.file_dataset import take_census
     from yolo_jax.errors import Refused
     from yolo_jax.report.dataset import as_text, save_contact_sheet
-    from yolo_jax.storage import replace_file, to_path
+    from yolo_jax.report.terminal import show
+    from yolo_jax.storage import check_outputs, to_path, write_output
+    from yolo_jax.storage.output_kinds import CONTACT_SHEET, INSPECTION
 
+    check_outputs((arguments.json, INSPECTION), (arguments.sheet, CONTACT_SHEET))
     spec, problems = chosen_detector(arguments), []
     try:
         dataset = open_dataset(arguments.data, arguments.data_dir)
@@ -36,19 +42,25 @@ def run(arguments: argparse.Namespace) -> None:
     needed = [split for name, split in splits.items() if split_role(name) in ("train", "val") or len(names) == 1]
     problems += [Problem(REFUSED, str(cause)) for cause in map(without_boxes, needed) if cause]
     problems += [Problem(note, dataset.origin) for note in dataset.notes]
-    if not arguments.split and len(splits) == len(names) > 0:
-        problems += images_in_no_split(dataset, splits.values())
+    census = take_census(dataset) if not arguments.split and len(splits) == len(names) else None
+    if census:
+        problems += census.problems
     if not arguments.split and (unused := open_unused_labels(dataset)):
         found = read_splits(unused, unused.split_names)[1]
         problems += [Problem(f"in the YOLO txt labels, which are not used: {x.kind}", x.place) for x in found]
 
     surveys = {name: survey(split) for name, split in splits.items()}
     report = {"format": dataset.kind, **describe(surveys, dataset.classes, problems, spec)}
-    print(f"{dataset.origin}{f' ({dataset.kind})' * bool(dataset.kind)}: {as_text(report)}")
+    report["files"] = {"read": census.read, "left_out": dict(census.left_out)} if census else None
+    show((f"{dataset.origin} ({dataset.kind}): " if dataset.kind else f"{dataset.origin}: ") + as_text(report))
     if arguments.json:
-        replace_file(to_path(arguments.json), f"{json.dumps(report, indent=2)}\n".encode())
+        write_output(arguments.json, INSPECTION, f"{json.dumps(report, indent=2)}\n".encode())
     if arguments.sheet:
-        save_contact_sheet(to_path(arguments.sheet), surveys.values())
+        with tempfile.TemporaryDirectory() as folder:
+            draft = pathlib.Path(folder, "sheet.jpg")
+            save_contact_sheet(to_path(draft), surveys.values())
+            if draft.exists():
+                write_output(arguments.sheet, CONTACT_SHEET, draft)
     if refused := [each["place"] for each in report["problems"] if each["kind"] == REFUSED]:
         raise UserError(
             f"{len(refused)} of these must be mended before their split can be used. The first: {refused[0]}"

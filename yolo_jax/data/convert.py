@@ -15,6 +15,7 @@ from yolo_jax.errors import UserError
 from yolo_jax.storage import absolute, is_remote
 
 _EXAMPLES_PER_SHARD = 4096
+_NAME_IN_TFDS = r"[^\r\n\ud800-\udfff]+"
 
 
 def write_tfds(splits: Mapping[str, Split], out: epath.PathLike) -> None:
@@ -53,9 +54,9 @@ def _check(splits: Mapping[str, Split]) -> None:
         # TFDS keeps the names as the lines of a file, stripped, and without the blank ones.
         seen = {""}
         for class_name in split.classes:
-            if class_name in seen or class_name != class_name.strip() or "\n" in class_name:
+            if class_name in seen or class_name != class_name.strip() or not re.fullmatch(_NAME_IN_TFDS, class_name):
                 raise UserError(
-                    f"{split.origin}: TFDS can't keep the repeated or blank class {class_name!r}. Rename it."
+                    f"{split.origin}: TFDS can't keep the repeated, blank or broken name {class_name!r}. Rename it."
                 )
             seen.add(class_name)
 
@@ -96,7 +97,7 @@ def _record(split: Split, index: int, integer_ids: bool) -> dict[str, Any]:
     height, width = annotation.size or (0, 0)
     return {
         "image": split.read_image(index),
-        "image/filename": annotation.name,
+        "image/filename": annotation.name.encode(errors="backslashreplace"),  # a file's name need not be UTF-8
         "image/height": height,
         "image/width": width,
         **({"image/id": annotation.image_id} if integer_ids else {"image/id_json": json.dumps(annotation.image_id)}),

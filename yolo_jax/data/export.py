@@ -21,8 +21,11 @@ from yolo_jax.data.images import IMAGE_SUFFIXES, upright_boxes, upright_size
 from yolo_jax.data.sources.dataset import split_role, without_boxes
 from yolo_jax.data.sources.voc import CLASS_ORDER
 from yolo_jax.errors import Refused, UserError
+from yolo_jax.storage.paths import cut_to_bytes
 
 logger = logging.getLogger(__name__)
+
+_NOT_IN_XML_OR_LISTS = r"\x00-\x1f\x85\u2028\u2029\ud800-\udfff\ufffe\uffff"
 
 
 class Copied(NamedTuple):
@@ -49,6 +52,8 @@ def write_dataset(splits: Mapping[str, Split], out: epath.PathLike, kind: str) -
     for name, count in Counter(_classes(splits)).items():
         if count > 1 and kind != "yolo":
             raise UserError(f"{count} classes are called '{name}', and would become one. Rename them.")
+        if kind == "voc" and re.search(f"[{_NOT_IN_XML_OR_LISTS}]|^\ufeff", name):
+            raise UserError(f"The class {name!r} has a character that VOC's files can't hold. Rename it.")
     write, cannot_hold = _FORMATS[kind]
     with new_folder(out) as folder:
         write({name: split for name, split in splits.items() if len(split)}, pathlib.Path(folder))
@@ -128,8 +133,8 @@ def _copy_images(
         annotation = split.annotations[index]
         encoded, written = split.read_image(index), pathlib.PurePath(annotation.name)
         suffix = written.suffix if written.suffix.lower() in IMAGE_SUFFIXES else ""
-        wanted = re.sub(r"[\\\x00-\x1f\x85\u2028\u2029\ud800-\udfff]", "_", written.name.removesuffix(suffix))
-        stem = wanted = wanted.strip().lstrip(".")[:200] or "image"
+        wanted = re.sub(rf"[\\\ufeff{_NOT_IN_XML_OR_LISTS}]", "_", written.name.removesuffix(suffix))
+        stem = wanted = cut_to_bytes(re.sub(r"^[\s.]+", "", wanted), 200).strip() or "image"
         while taken[stem.lower()]:
             taken[wanted.lower()] += 1
             stem = f"{wanted}-{taken[wanted.lower()]}"

@@ -11,13 +11,10 @@ from jaxtyping import Float
 from yolo_jax.config import Resize
 from yolo_jax.data.checking import Survey, survey
 from yolo_jax.data.example import Problem, Split
-from yolo_jax.data.images import IMAGE_SUFFIXES
 from yolo_jax.data.sources.dataset import Dataset, log_problems, split_role
-from yolo_jax.data.sources.files import Files
 from yolo_jax.errors import Refused, UserError
 from yolo_jax.models import ModelSpec
 from yolo_jax.ops.clustering import measure_fit
-from yolo_jax.storage import to_path
 
 logger = logging.getLogger(__name__)
 
@@ -51,19 +48,6 @@ def read_splits(dataset: Dataset, names: Iterable[str]) -> tuple[dict[str, Split
         else:
             problems += splits[name].problems
     return splits, problems
-
-
-def images_in_no_split(dataset: Dataset, splits: Iterable[Split]) -> list[Problem]:
-    """Under a dataset's folder, or its data.yaml's."""
-    root = to_path(dataset.origin)
-    if dataset.kind == "TFDS" or root.suffix == ".json":  # one JSON file may be one split of several
-        return []
-    used = {annotation.name for split in splits for annotation in split.annotations}
-    root = root if root.is_dir() else root.parent
-    if not any(name.startswith(f"{root}/") for name in used):
-        return []
-    found = Files().paths(root, IMAGE_SUFFIXES | {".gif", ".heic", ".heif", ".mpo", ".ppm"})
-    return [Problem("image that is in no split, or of a kind that is not read", x) for x in found if x not in used]
 
 
 def refusals_in(error: UserError) -> list[Problem]:

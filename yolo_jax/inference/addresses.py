@@ -4,6 +4,7 @@ import contextlib
 import functools
 import glob
 import io
+import logging
 import os
 import posixpath
 import re
@@ -17,13 +18,18 @@ from fsspec.utils import glob_translate
 
 from yolo_jax import hosts
 from yolo_jax.data.images import IMAGE_SUFFIXES
+from yolo_jax.data.sources import left_out
 from yolo_jax.data.sources.dataset import split_role
 from yolo_jax.data.sources.files import Files
+from yolo_jax.data.sources.left_out import Report, Tally
 from yolo_jax.data.sources.tfds_lookup import data_folder, find_named, find_prepared
-from yolo_jax.data.video import VIDEO_SUFFIXES
+from yolo_jax.data.sources.walking import Walker, leads_back, walk_objects
+from yolo_jax.data.video import VIDEO_SUFFIXES, is_typescript
 from yolo_jax.errors import UserError
 from yolo_jax.storage import absolute, is_remote, to_path
-from yolo_jax.storage.buckets import generation, objects_under
+from yolo_jax.storage.stamps import file_stamp
+
+logger = logging.getLogger(__name__)
 
 SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
 LIST_SUFFIXES = (".txt", ".list", ".lst")
@@ -40,27 +46,42 @@ class Address:
     record: int = 0
 
 
+class NoImages(UserError):
+    """A folder, a glob or a list stands for no image."""
+
+
 def addresses(
-    typed: str, split: str | None = None, data_dir: str | None = None, *, stamped: bool = True
+    typed: str,
+    split: str | None = None,
+    data_dir: str | None = None,
+    *,
+    stamped: bool = True,
+    tally: Tally | None = None,
 ) -> Iterator[Address]:
-    """In order of name. A file that isn't there gets an Address too; anything else that is empty is an error."""
-    path = os.path.expanduser(typed)
+    """Gives the images in order of name. A file that isn't there gets an Address too, but an empty folder is an error.
+
+    The other files of a folder or a glob are counted in `tally`, and logged at the end.
+    """
+    path, tally = os.path.expanduser(typed), tally or Tally()
     may_skip_request = not stamped and is_remote(path) and _is_media(path) and not _WILDCARD.search(path)
-    stamp = BY_NAME if may_skip_request else _stamp(path)
+    stamp = BY_NAME if may_skip_request else file_stamp(path)
     if stamp is not None:
         found = _listed(path) if path.lower().endswith(LIST_SUFFIXES) else iter([Address(path, stamp)])
     elif to_path(path).is_dir():
-        found = _in_folder(path, split)
+        found = _in_folder(path, split, tally)
     elif _WILDCARD.search(path):
-        found = _matching(path)
+        found = _matching(path, tally)
     elif prepared := _named_dataset(typed, data_dir):
         found = _in_dataset(prepared, split)
     else:
         found = iter([Address(path, None)])
     if (first := next(found, None)) is None:
-        raise UserError(f"{typed} holds no images or videos. They are {', '.join(sorted(SUFFIXES))} files.")
+        others = "".join(f" It has {line}." for line in tally.lines())
+        raise NoImages(f"{typed} holds no images or videos.{others} Those are {', '.join(sorted(SUFFIXES))} files.")
     yield first
     yield from found
+    for line in tally.lines():
+        logger.warning("%s: %s", typed, line)
 
 
 def records_at(address: Address) -> Any:
@@ -76,56 +97,76 @@ def _open_split(folder: str, split: str, stamp: str | None) -> Any:
     return open_records(to_path(folder), read_info(to_path(folder)), split)
 
 
-def _stamp(path: str) -> str | None:
-    """None unless it is a file."""
-    if is_remote(path):
-        return None if path.endswith("/") or path.count("/") < 3 or not (number := generation(path)) else str(number)
-    with contextlib.suppress(OSError, ValueError):
-        stat = os.stat(path)
-        return None if os.path.isdir(path) else f"{stat.st_size} {stat.st_mtime_ns}"
-    return None
-
-
-def _in_folder(folder: str, split: str | None) -> Iterator[Address]:
+def _in_folder(folder: str, split: str | None, tally: Tally) -> Iterator[Address]:
     is_empty = True
-    for address in _images_below(folder):
+    for address in _images_below(folder, Walker(keep_listings=False, named=folder), tally):
         is_empty = False
         yield address
     if is_empty and (prepared := find_prepared(absolute(folder), Files())):
+        tally.counts.clear()
         yield from _in_dataset(prepared, split)
 
 
-def _images_below(folder: str) -> Iterator[Address]:
+def _images_below(
+    folder: str, walker: Walker, report: Report, wanted: Callable[[str], bool] | None = None
+) -> Iterator[Address]:
+    """`wanted` is given each path, and chooses the files that count at all."""
+
+    def report_wanted(path: str, reason: str) -> None:
+        if not wanted or reason in (left_out.BROKEN_LINK, left_out.LOOPING_LINK) or wanted(path):
+            report(path, reason)
+
+    found: Iterator[tuple[str, str | None]]
     if is_remote(folder):
-        yield from _objects(folder.rstrip("/") + "/", lambda _: True)
-        return
-    for parent, name in Files(keep_listings=False).entries(epath.Path(folder), SUFFIXES):
-        yield Address(path := os.path.join(parent, name).removeprefix("./"), _stamp(path))
+        found = walk_objects(folder.rstrip("/") + "/", SUFFIXES, report_wanted)
+    else:
+        paths = walker.paths(epath.Path(folder), SUFFIXES, report=report_wanted)
+        found = ((path.removeprefix("./"), None) for path in paths)
+    for path, stamp in found:
+        if not wanted or wanted(path):
+            yield from _unless_source_code(path, stamp, report)
 
 
-def _matching(pattern: str) -> Iterator[Address]:
+def _unless_source_code(path: str, stamp: str | None, report: Report) -> list[Address]:
+    if is_typescript(path):
+        report(path, left_out.OTHER_KIND)
+        return []
+    return [Address(path, stamp or file_stamp(path))]
+
+
+def _matching(pattern: str, report: Report) -> Iterator[Address]:
     """As in a shell, `*` stays within a name and `**` goes through folders. A folder that matches is entered."""
+    start = "".join(_WILDCARD.split(pattern)[0].rpartition("/")[:2])
+    walker, parts = Walker(keep_listings=False, named=start or "."), pattern.split("/")
     if is_remote(pattern):
-        matches = re.compile(glob_translate(pattern.rstrip("/"))).match
-        start = _WILDCARD.split(pattern)[0].rpartition("/")[0] + "/"
-        yield from _objects(start, lambda path: any(matches(each) for each in _with_folders(path)))
+        yield from _images_below(start, walker, report, _matcher(start, pattern[len(start) :]))
         return
-    entered = "\0"
-    for path in sorted(glob.iglob(pattern, recursive=True), key=lambda path: path.split("/")):
-        if path.startswith(entered):
-            continue
-        if os.path.isdir(path):
-            entered = os.path.join(path, "")
-            yield from _images_below(path)
+    # The walker expands `**`, as `glob` would follow links round a loop.
+    deep = parts.index("**") if "**" in parts else len(parts)
+    above, below = "/".join(parts[:deep] + [""] * (deep < len(parts))), "/".join(parts[deep:])
+    for path in sorted(glob.glob(above or "./"), key=lambda path: path.split("/")):
+        parent, name = posixpath.split(path.rstrip("/"))
+        listing = walker.listing(epath.Path(parent)) if path != (start or "./") else None
+        # A hidden name matches only where the pattern has the dot.
+        if listing and (reason := listing.passed_over.get(name)) and not name.startswith("."):
+            report(path, reason)
+        elif listing and name in listing.links and leads_back(path, [parent or "."]):
+            report(path, left_out.LOOPING_LINK)
+        elif not listing or name in listing.folders or name == "..":
+            inner = Walker(keep_listings=False, named=start or ".")  # so that `walker` keeps the parent's listing
+            yield from _images_below(path, inner, report, _matcher(path, below) if below else None)
         elif _is_media(path):
-            yield Address(path, _stamp(path))
+            yield from _unless_source_code(path, None, report)
+        else:
+            report(path, left_out.refine(name, left_out.OTHER_KIND))
 
 
-def _objects(prefix: str, wanted: Callable[[str], bool]) -> Iterator[Address]:
-    for path, stamp in objects_under(prefix):
-        is_hidden = any(part.startswith(".") or part == "__MACOSX" for part in path[len(prefix) :].split("/"))
-        if _is_media(path) and not is_hidden and wanted(path):
-            yield Address(path, stamp)
+def _matcher(folder: str, pattern: str) -> Callable[[str], bool]:
+    """Gives the test of whether a path below `folder`, or a folder on the way to it, matches the pattern."""
+    parts = (part if part == "**" else re.sub(r"\*+", "*", part) for part in pattern.rstrip("/").split("/"))
+    matches = re.compile(glob_translate("/".join(parts))).match
+    start = len(posixpath.join(epath.Path(folder), "").removeprefix("./"))
+    return lambda path: any(map(matches, _with_folders(path.removeprefix("./")[start:])))
 
 
 def _with_folders(path: str) -> Iterator[str]:
@@ -149,7 +190,7 @@ def _listed(listing: str) -> Iterator[Address]:
             if is_remote(beside):
                 yield Address(str(absolute(beside)), BY_NAME)
             else:
-                places = (Address(path, _stamp(path)) for path in (beside, written, line))
+                places = (Address(path, file_stamp(path)) for path in (beside, written, line))
                 yield next((each for each in places if each.stamp), Address(beside, None))
 
 

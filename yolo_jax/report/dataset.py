@@ -9,28 +9,29 @@ from etils import epath
 from yolo_jax.data.checking import Survey
 from yolo_jax.data.inspection import REFUSED, SHARES
 from yolo_jax.ops.clustering import Fit
-from yolo_jax.report.terminal import printable
+from yolo_jax.text import Lines, printable
 
 MOST_PLACES = 5  # of one kind; the JSON has all
 COUNTS = ("images", "boxes", "backgrounds", "crowds", "difficult")
 
 
-def as_text(report: dict[str, Any]) -> str:
+def as_text(report: dict[str, Any]) -> Lines:
     splits, (width, height) = report["splits"], report["input_shape"]
     by_class = zip(report["classes"], *(each["boxes_per_class"] for each in splits.values()), strict=True)
     spreads = {"boxes in an image": "boxes_per_image", "width, px": "box_width", "height, px": "box_height"}
     parts = [
-        f"{report['images']} images, {report['boxes']} boxes, {len(report['classes'])} classes",
+        [f"{report['images']} images, {report['boxes']} boxes, {len(report['classes'])} classes"],
         _table(["split", *COUNTS], ([name, *map(each.get, COUNTS)] for name, each in splits.items())),
         _table(["boxes of", *splits], by_class),
         _table(
             [f"at {width} × {height} px", *SHARES],
             ([title, *(f"{x:g}" for x in report[key].values())] for title, key in spreads.items() if report[key]),
         ),
-        report["anchors"] and f"The model's anchors: {Fit(**report['anchors'])}",
+        [f"The model's anchors: {Fit(**report['anchors'])}"] if report["anchors"] else [],
+        _files(**report["files"]) if report["files"] else [],
         _problems(report["problems"]),
     ]
-    return printable("\n\n".join(filter(None, parts)))
+    return Lines([line for part in parts if part for line in ("", *part)][1:])
 
 
 def save_contact_sheet(path: epath.Path, surveys: Iterable[Survey]) -> None:
@@ -42,14 +43,18 @@ def save_contact_sheet(path: epath.Path, surveys: Iterable[Survey]) -> None:
         save_sheet(path, [draw_example(split[index], split.classes) for split, index in chosen])
 
 
-def _table(head: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    if not (body := [list(map(str, row)) for row in rows]):
-        return ""
+def _table(head: Sequence[str], rows: Iterable[Sequence[Any]]) -> list[str]:
+    if not (body := [[printable(str(cell)) for cell in row] for row in rows]):
+        return []
     first, *widths = (max(map(len, column)) for column in zip(head, *body, strict=True))
-    return "\n".join("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in [head, *body])
+    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in [head, *body]]
 
 
-def _problems(problems: Sequence[dict[str, str]]) -> str:
+def _files(read: int, left_out: dict[str, int]) -> list[str]:
+    return [f"{read + sum(left_out.values())} files are in its folder, and {read} of them are read."]
+
+
+def _problems(problems: Sequence[dict[str, str]]) -> list[str]:
     places = defaultdict(list)
     for problem in problems:
         places[problem["kind"]].append(problem["place"])
@@ -58,4 +63,4 @@ def _problems(problems: Sequence[dict[str, str]]) -> str:
         shown = where[: MOST_PLACES * (4 if kind == REFUSED else 1)]
         lines += [f"{len(where)} × {kind}", *(f"  {place}" for place in shown)]
         lines += [f"  and {len(where) - len(shown)} more, which --json lists"] * (len(shown) < len(where))
-    return "\n".join(lines) or "No problems."
+    return lines or ["No problems."]

@@ -7,11 +7,16 @@ from functools import partial
 
 from etils import epath
 
+from yolo_jax.data.images import IMAGE_SUFFIXES
 from yolo_jax.data.sources import class_folders, coco, voc, voc_joined, yolo
 from yolo_jax.data.sources.classified import FOR_CLASSIFICATION, FOR_DETECTION
 from yolo_jax.data.sources.dataset import Dataset
-from yolo_jax.data.sources.files import Files
+from yolo_jax.data.sources.descriptions import DESCRIPTION_SUFFIXES, descriptions_in, is_names_file
+from yolo_jax.data.sources.file_dataset import FileDataset
+from yolo_jax.data.sources.files import IMAGE_FOLDERS, Files
 from yolo_jax.data.sources.remembered import remembered
+from yolo_jax.data.sources.spelling import words_in
+from yolo_jax.data.sources.split_folders import splits_of_folders
 from yolo_jax.data.sources.tfds_lookup import data_folder, find_named, find_prepared, how_to_prepare, not_prepared
 from yolo_jax.errors import UserError
 from yolo_jax.storage import absolute, to_path
@@ -22,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 # Only these exact names start a download: a bare "coco" is more likely a folder that isn't there.
 DOWNLOADABLE = ("voc/2007", "voc/2012", voc_joined.NAME, "coco/2014", "coco/2017")
-_FILE_OPENERS = {".yaml": yolo.open_yaml, ".yml": yolo.open_yaml, ".data": yolo.open_darknet, ".json": coco.open_file}
+_FILE_OPENERS = dict.fromkeys(DESCRIPTION_SUFFIXES, yolo.open_description) | {".json": coco.open_file}
 
 
 def open_dataset(data: epath.PathLike, data_dir: epath.PathLike | None = None) -> Dataset:
@@ -83,7 +88,7 @@ def _existing(data: epath.PathLike) -> epath.Path | None:
     return path if os.fspath(data) and path.exists() else None
 
 
-def _open_folder(folder: epath.Path, files: Files) -> Dataset | None:
+def _open_folder(folder: epath.Path, files: Files) -> FileDataset | None:
     """None for TFDS, which has a cache of its own."""
     if find_prepared(folder, files):
         return None
@@ -91,12 +96,32 @@ def _open_folder(folder: epath.Path, files: Files) -> Dataset | None:
     for open_format in (yolo.open_described_folder, coco.open_folder, voc.open_folder):
         if dataset := open_format(folder, files):
             return dataset
+    if inner := _folder_of_an_export(folder, files):
+        if (dataset := _open_folder(inner, files)) and dataset.folder == str(inner):
+            dataset.folder = str(folder)
+        return dataset
     if class_folders.looks_classified(folder, files):
         raise UserError(
             f"{folder} has folders of images and no label files, so it looks like a classification dataset. "
             f"{FOR_CLASSIFICATION}, or add the boxes' files."
         )
     return yolo.open_folder(folder, files)
+
+
+def _folder_of_an_export(folder: epath.Path, files: Files) -> epath.Path | None:
+    """Gives the subfolder that holds the whole dataset, as after unzipping, if the folder has no part of it."""
+    if any(files.entries(folder, IMAGE_SUFFIXES, depth=0)):
+        return None
+    holders = [each for each in files.folders(folder) if any(files.entries(each, IMAGE_SUFFIXES))]
+    if len(holders) != 1 or yolo.split_lists(folder, files, decorated=True):
+        return None
+    is_a_part = {*words_in(holders[0].name), holders[0].name.lower()}.intersection(IMAGE_FOLDERS) or splits_of_folders(
+        [holders[0].name]
+    )
+    if is_a_part and not descriptions_in(holders[0], files):
+        return None
+    names_files = (at for at, name in files.entries(folder, {".txt", ".names", ".labels"}) if is_names_file(name))
+    return holders[0] if all(at.is_relative_to(holders[0]) for at in names_files) else None
 
 
 def _open_name(name: str, data_dir: epath.Path) -> Dataset:

@@ -22,7 +22,8 @@ from yolo_jax.threads import map_ahead, reading_threads
 
 logger = logging.getLogger(__name__)
 
-_FORMAT_VERSION = 2  # raise it when a reader would find something else in the same files
+_FORMAT_VERSION = 3  # raise it when a reader would find something else in the same files
+_FINGERPRINT_VERSION = 2  # never raise it: stored bulk jobs know their TFDS datasets by these fingerprints
 _BOX_FIELDS = ("boxes", "labels", "crowd", "difficult", "areas")
 Arrays = dict[str, np.ndarray]
 LabelIndex = tuple[list[Annotation], list[Problem]]
@@ -35,7 +36,7 @@ def fingerprint(paths: Sequence[epath.Path]) -> str:
         return repr((str(path), stat.length, stat.mtime if is_remote(path) else os.stat(path).st_mtime_ns)).encode()
 
     stamps = map_ahead(stamp, paths, reading_threads(remote=is_remote(paths[0])))
-    return hashlib.sha256(str(_FORMAT_VERSION).encode() + b"".join(stamps)).hexdigest()[:32]
+    return hashlib.sha256(str(_FINGERPRINT_VERSION).encode() + b"".join(stamps)).hexdigest()[:32]
 
 
 def key_for(kind: str, *names: str) -> str:
@@ -60,6 +61,7 @@ def store_arrays(key: str, arrays: Arrays) -> None:
 
 
 def cached_arrays(key: str, compute: Callable[[], Arrays]) -> Arrays:
+    key = f"{key}-{_FORMAT_VERSION}"
     arrays = load_arrays(key)
     keys, found = zip(*hosts.gather((key, arrays is not None), "a TFDS dataset"), strict=True)
     shared = len(set(keys)) == 1  # hosts that read the very same files share the work out

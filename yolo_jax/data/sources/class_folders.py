@@ -1,11 +1,11 @@
 """Classification datasets with a folder per class, directly or under a folder per split."""
 
-import logging
+import itertools
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import islice
 from typing import NamedTuple
 
 from etils import epath
@@ -14,13 +14,13 @@ from yolo_jax.data.example import Problem, Split
 from yolo_jax.data.images import IMAGE_SUFFIXES
 from yolo_jax.data.sources.classified import FOR_DETECTION, classified_annotations
 from yolo_jax.data.sources.cleaning import clean_class_name
-from yolo_jax.data.sources.dataset import Dataset, split_role
+from yolo_jax.data.sources.dataset import Dataset, log_problems, split_role
 from yolo_jax.data.sources.files import IMAGE_FOLDERS, Files, read_bytes, split_of_files
+from yolo_jax.data.sources.left_out import as_problems
+from yolo_jax.data.sources.split_folders import splits_of_folders
 from yolo_jax.errors import UserError
+from yolo_jax.storage import is_result
 
-logger = logging.getLogger(__name__)
-
-_OTHER_IMAGES = frozenset({".gif", ".heic", ".heif", ".jp2", ".jxl", ".pgm", ".ppm"})
 # What tells boxes from the captions and metadata that also lie beside images.
 _SIGNS_OF_BOXES = {
     ".txt": re.compile(rb"^\W*\d+([ \t,]+-?[\d.][\d.eE+-]*){4}", re.MULTILINE),
@@ -50,12 +50,12 @@ def open_folder(root: epath.Path, files: Files) -> Dataset:
     splits = _find_splits(top, files)
     classes = _find_classes(splits)
     if splits.get("train") is not top:
-        strays = top.loose + [image for name, images in top.folders.items() if name not in splits for image in images]
-        if strays:
-            logger.warning(
-                "%s: %d × image in no split's folder, left out; the first is %s", root, len(strays), strays[0]
-            )
-    readers = {name: partial(_read_split, f"{root} ({name})", split, classes) for name, split in splits.items()}
+        used = {image for split in splits.values() for image in itertools.chain(split.loose, *split.folders.values())}
+        strays = [image for image in itertools.chain(top.loose, *top.folders.values()) if image not in used]
+        known = {problem for split in splits.values() for problem in split.problems}
+        problems = [Problem("image in no split's folder, left out", image) for image in strays]
+        log_problems(str(root), problems + [problem for problem in top.problems if problem not in known])
+    readers = {name: partial(_read_split, f"{root} ({name})", name, split, classes) for name, split in splits.items()}
     return Dataset(str(root), classes, readers)
 
 
@@ -79,30 +79,20 @@ def _file_of_boxes(root: epath.Path, files: Files) -> epath.Path | None:
     for suffix, sign in _SIGNS_OF_BOXES.items():
         paths = files.walk(root, {suffix}, depth=2) if suffix == ".json" else _named_like_images(root, suffix, files)
         written = (path for path in paths if path.stat().length)  # backgrounds have empty files
-        if found := next((path for path in islice(written, _MOST_SAMPLED) if sign.search(read_bytes(path))), None):
-            return found
+        for path in itertools.islice(written, _MOST_SAMPLED):
+            if sign.search(content := read_bytes(path)) and not is_result(content):
+                return path
     return None
 
 
 def _contents(path: epath.Path, files: Files) -> _Contents:
-    folders: dict[str, list[str]] = {}
-    problems = []
-
-    def images_in(folder: epath.Path, **limit: int) -> list[str]:
-        images = []
-        for parent, name in files.entries(folder, IMAGE_SUFFIXES | _OTHER_IMAGES, **limit):
-            if posixpath.splitext(name)[1].lower() in IMAGE_SUFFIXES:
-                images.append(f"{parent}/{name}")
-            else:
-                problems.append(Problem("image in a format that isn't read, left out", f"{parent}/{name}"))
-        return images
-
-    for folder in files.folders(path):
-        if images := images_in(folder):
-            folders[folder.name] = images
-        else:
-            problems.append(Problem("folder with no images, left out", str(folder)))
-    return _Contents(path, folders, images_in(path, depth=0), problems)
+    contents, start = _Contents(path, {}, [], []), len(posixpath.join(path, ""))
+    for image in files.paths(path, IMAGE_SUFFIXES, report=as_problems(contents.problems)):
+        folder, is_inside, _ = image[start:].partition("/")
+        (contents.folders.setdefault(folder, []) if is_inside else contents.loose).append(image)
+    empty = (folder for folder in files.folders(path) if folder.name not in contents.folders)
+    contents.problems.extend(Problem("folder with no images, left out", str(folder)) for folder in empty)
+    return contents
 
 
 def _find_splits(top: _Contents, files: Files) -> dict[str, _Contents]:
@@ -113,10 +103,17 @@ def _find_splits(top: _Contents, files: Files) -> dict[str, _Contents]:
         unzipped_twice = list(contents.folders) == [name] and not contents.loose
         return _contents(contents.path / name, files) if unzipped_twice else contents
 
-    named = {name: inside(name) for name in top.folders if split_role(name)}
+    splits = splits_of_folders(top.folders)
+    named = {name: inside(name) for name in top.folders if name in splits}
+    if len({split_role(splits[name]) for name, each in named.items() if each.folders or split_role(name)}) < 2:
+        named = {name: each for name, each in named.items() if split_role(name)}  # test_1 and test_2 may be classes
+    named = {name: each for name, each in named.items() if each.folders or split_role(name)}
     nested = [contents for contents in named.values() if len(contents.folders) > 1]
     if 2 * len(named) > len(top.folders) or (nested and len(named) > 1):
-        return named
+        parts = defaultdict[str, list[_Contents]](list)
+        for name, contents in named.items():
+            parts[splits[name]].append(contents)
+        return {split: _joined(each) for split, each in parts.items()}
     if nested and not nested[0].loose:
         others = [inside(name).folders.keys() for name in top.folders if name not in named]
         if not all(names and names.isdisjoint(nested[0].folders) for names in others):
@@ -127,9 +124,20 @@ def _find_splits(top: _Contents, files: Files) -> dict[str, _Contents]:
     return {"train": top}
 
 
+def _joined(parts: Sequence[_Contents]) -> _Contents:
+    """Makes one split of folders such as val_1 and val_2."""
+    joined = _Contents(parts[0].path, {}, [], [])
+    for part in parts:
+        for name, images in part.folders.items():
+            joined.folders.setdefault(name, []).extend(images)
+        joined.loose.extend(part.loose)
+        joined.problems.extend(part.problems)
+    return joined
+
+
 def _find_classes(splits: Mapping[str, _Contents]) -> list[str]:
     """Those of the training split, and of each split that shares one with it. test/unknown/ adds none."""
-    leader = min(splits.values(), key=lambda split: (split_role(split.path.name) != "train", -len(split.folders)))
+    leader = splits[min(splits, key=lambda name: (split_role(name) != "train", -len(splits[name].folders)))]
     own = set(_class_names(leader))
     classes = own.union(*(names for split in splits.values() if own.intersection(names := _class_names(split))))
     if not leader.folders:
@@ -157,13 +165,13 @@ def _class_names(contents: _Contents) -> list[str]:
     return [clean_class_name(name, f"{contents.path}/{name}") for name in contents.folders]
 
 
-def _are_splits_in_other_words(names: Iterable[str]) -> bool:
-    """Such as train_set and test_set; but not freight_train and steam_train."""
-    roles = [next(filter(None, map(split_role, re.split(r"[\W_]", name))), None) for name in names]
-    return all(roles) and len(set(roles)) > 1
+def _are_splits_in_other_words(names: Collection[str]) -> bool:
+    """Such as train_set and test_set; but not freight_train and test_tube."""
+    splits = splits_of_folders(names)
+    return len(splits) == len(names) and len(set(map(split_role, splits.values()))) > 1
 
 
-def _read_split(origin: str, contents: _Contents, classes: Sequence[str]) -> Split:
+def _read_split(origin: str, split: str, contents: _Contents, classes: Sequence[str]) -> Split:
     positions, names = {name: i for i, name in enumerate(classes)}, _class_names(contents)
     if not positions.keys() & names:
         raise UserError(
@@ -173,7 +181,7 @@ def _read_split(origin: str, contents: _Contents, classes: Sequence[str]) -> Spl
     images = [image for found in contents.folders.values() for image in found]
     labels = [positions[name] for name, found in zip(names, contents.folders.values(), strict=True) for _ in found]
     problems = contents.problems + [Problem("image in no class folder, left out", image) for image in contents.loose]
-    if split_role(contents.path.name) == "train":
+    if split_role(split) == "train":
         absent = sorted(positions.keys() - names)
         problems += [Problem("class that only another split has images of", f"'{name}'") for name in absent]
     return split_of_files(origin, classes, classified_annotations(images, labels), problems, "the folders' names")

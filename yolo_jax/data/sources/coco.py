@@ -3,18 +3,21 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import reprlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from etils import epath
 
 from yolo_jax.data.example import Annotation, Problem, Split
 from yolo_jax.data.limits import TOO_DEEP
 from yolo_jax.data.sources.cleaning import WrittenBox, clean_annotation, clean_class_name
-from yolo_jax.data.sources.dataset import Dataset, split_role
+from yolo_jax.data.sources.dataset import split_role
+from yolo_jax.data.sources.file_dataset import FileDataset
 from yolo_jax.data.sources.files import Files, is_folder, labelled_extent, read_bytes, split_of_files
+from yolo_jax.data.sources.split_folders import group_by_split, note_on_other, splits_of_folders
 from yolo_jax.errors import UserError, map_or_refuse
 
 _LISTS = ("images", "annotations", "categories")
@@ -22,30 +25,34 @@ _OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_
 _EXPECTED = {
     "categories": "A category needs a whole-number or text id, and a name",
     "images": "An image needs an id, a file_name, and numbers as its width and height",
-    "annotations": "An annotation needs an image_id, a category_id and a bbox of four numbers: [x, y, width, height]",
+    "annotations": "An annotation needs an image_id, a category_id and a bbox of four numbers: [x, y, width, height]. "
+    "If it has an area and an iscrowd, each is a number",
 }
 _MALFORMED = (KeyError, TypeError, ValueError, OverflowError, AttributeError)
 Document = dict[str, Any]
+T = TypeVar("T")
 
 
-def open_file(path: epath.Path, files: Files) -> Dataset:
+def open_file(path: epath.Path, files: Files) -> FileDataset:
     document = _parse(path)
     if not _is_coco(document):
         raise UserError(f"{path}: not COCO annotations. It must be an object with the lists {', '.join(_LISTS)}.")
     return _open(path, {path: document}, files)
 
 
-def open_folder(folder: epath.Path, files: Files) -> Dataset | None:
+def open_folder(folder: epath.Path, files: Files) -> FileDataset | None:
     paths = list(files.walk(folder, {".json"}, depth=2))
     paths = [path for path in paths if not path.name.startswith(_OTHER_TASKS)] or paths
     documents = {path: document for path in paths if _is_coco(document := _parse(path, maybe_stray=True))}
     return _open(folder, documents, files) if documents else None
 
 
-def _open(origin: epath.Path, documents: Mapping[epath.Path, Document], files: Files) -> Dataset:
+def _open(origin: epath.Path, documents: Mapping[epath.Path, Document], files: Files) -> FileDataset:
     paths: dict[str, epath.Path] = {}
+    by_folder = splits_of_folders({_own_folder(path).name for path in documents if _own_folder(path) != origin})
+    named = {path: _split_name(path) or by_folder.get(_own_folder(path).name) for path in documents}
     for path in documents:
-        name = _split_name(path) or ("train" if len(documents) == 1 else path.stem)
+        name = named[path] or ("train" if len(documents) == 1 else path.stem)
         if paths.setdefault(name, path) != path:
             raise UserError(
                 f"{paths[name]} and {path} are both the split '{name}'. Give one of them, or move one away."
@@ -58,7 +65,20 @@ def _open(origin: epath.Path, documents: Mapping[epath.Path, Document], files: F
         name: partial(_read_split, path, documents[path], categories[name], classes, files)
         for name, path in paths.items()
     }
-    return Dataset(str(origin), classes, readers, "COCO")
+    notes = []
+    if list(named.values()) == [None] and len(groups := _splits_by_file_name(documents[paths["train"]])) > 1:
+        notes = note_on_other(groups)
+        readers = {name: partial(readers["train"], part=(name, set(group))) for name, group in groups.items()}
+    return FileDataset(
+        str(origin), classes, readers, "COCO", notes, folder=None if origin in documents else str(origin)
+    )
+
+
+def _splits_by_file_name(document: Document) -> dict[str, list[str]]:
+    """One file may hold the images of train/ and of val/."""
+    written = (image.get("file_name") for image in document["images"] if isinstance(image, dict))
+    places = {name: "//" + name.replace("\\", "/") for name in written if isinstance(name, str)}
+    return group_by_split(places, epath.Path("/"), places)
 
 
 def _parse(path: epath.Path, *, maybe_stray: bool = False) -> Any:
@@ -88,8 +108,12 @@ def _is_coco(document: Any) -> bool:
 
 def _split_name(path: epath.Path) -> str | None:
     """val2017 from instances_val2017.json, and valid from valid/_annotations.coco.json."""
-    folder = path.parent.parent if path.parent.name.lower() == "annotations" else path.parent
-    return next(filter(split_role, [*re.split(r"[\W_]", path.stem)[::-1], folder.name]), None)
+    own = next(filter(split_role, [*re.split(r"[\W_]", path.stem)[::-1], _own_folder(path).name]), None)
+    return own or splits_of_folders([path.stem]).get(path.stem)
+
+
+def _own_folder(path: epath.Path) -> epath.Path:
+    return path.parent.parent if path.parent.name.lower() == "annotations" else path.parent
 
 
 def _entries(path: epath.Path, document: Document, key: str) -> Iterator[tuple[str, Any]]:
@@ -134,7 +158,7 @@ def _categories(path: epath.Path, document: Document) -> dict[int | str, str]:
     return {key: names[key] for key in sorted(names, key=lambda key: (isinstance(key, str), key))}
 
 
-def _image_folders(path: epath.Path) -> list[str]:
+def _image_folders(path: epath.Path, files: Files) -> list[str]:
     """Where this file's images may be. A split's own folders come first, as splits may use the same file names."""
     names = dict.fromkeys(filter(None, (_split_name(path), path.stem.removeprefix("instances_"))))
     if "val" in map(split_role, names):
@@ -142,7 +166,12 @@ def _image_folders(path: epath.Path) -> list[str]:
     patterns = [pattern.format(name) for name in names for pattern in ("{}", "images/{}", "{}/images")]
     patterns += ["", "images", "JPEGImages", "data"]
     folders = [root / pattern for root in (path.parent, path.parent.parent) for pattern in patterns]
-    return [str(folder) for folder in folders if is_folder(folder)]
+    if role := split_role(_split_name(path) or ""):  # such as pets-val, for val.json
+        for root in filter(is_folder, (_own_folder(path), _own_folder(path) / "images")):
+            splits = splits_of_folders([folder.name for folder in files.folders(root)])
+            own = [root / name for name in sorted(splits) if split_role(splits[name]) == role]
+            folders += [folder / inner for folder in own for inner in ("", "images")]
+    return [str(folder) for folder in dict.fromkeys(folders) if is_folder(folder)]
 
 
 def _read_split(
@@ -151,7 +180,9 @@ def _read_split(
     categories: Mapping[int | str, str],
     classes: Sequence[str],
     files: Files,
+    part: tuple[str, Collection[str]] | None = None,
 ) -> Split:
+    """`part` is a split's name and its images' file names, if the file holds several splits."""
     spelled = {_key(each["id"]): each["id"] for each in document["categories"]}
     own = {
         name: spelled[key] if isinstance(spelled[key], str) else key for key, name in reversed(list(categories.items()))
@@ -170,9 +201,9 @@ def _read_split(
         place, entry = placed
         try:
             image_key, category_key = _key(entry["image_id"]), _key(entry["category_id"])
-            x, y, width, height = map(float, entry["bbox"])
-            crowd, difficult = bool(int(entry.get("iscrowd") or 0)), entry.get("difficult") == 1
-            area = float(entry.get("area") or math.nan)  # exporters that have no area write 0
+            x, y, width, height = _field(entry, "bbox", _four_numbers)
+            crowd, difficult = _field(entry, "iscrowd", _flag), entry.get("difficult") == 1
+            area = _field(entry, "area", _area)
         except _MALFORMED as error:
             raise _malformed(place, "annotations", error) from error
         if image_key not in images:
@@ -186,7 +217,7 @@ def _read_split(
     if any(boxes.values()) and all(max(box.corners) < 1.5 for found in boxes.values() for box in found):
         raise UserError(f"{path}: every bbox is in fractions of its image. COCO's are in pixels: multiply them out.")
 
-    folders, problems = _image_folders(path), list[Problem]()
+    folders, problems = _image_folders(path, files), list[Problem]()
 
     def annotate(key: int | str) -> Annotation:
         place, image = images[key]
@@ -197,5 +228,34 @@ def _read_split(
         image_id = image["id"] if isinstance(image["id"], str) else key
         return clean_annotation(name, boxes.pop(key), problems, extent=extent, size=size, image_id=image_id)
 
-    annotations = map_or_refuse(annotate, images)
-    return split_of_files(str(path), classes, annotations, problems, f"the annotations of {path}", class_ids)
+    keys = [key for key, (_, image) in images.items() if part is None or _is_in(image, part[1])]
+    annotations, origin = map_or_refuse(annotate, keys), f"{path} ({part[0]})" if part else str(path)
+    return split_of_files(origin, classes, annotations, problems, f"the annotations of {path}", class_ids)
+
+
+def _is_in(image: Document, file_names: Collection[str]) -> bool:
+    """An image with no file name is in every split, so that it is refused."""
+    return not isinstance(image.get("file_name"), str) or image["file_name"] in file_names
+
+
+def _field(entry: Document, key: str, convert: Callable[[Any], T]) -> T:
+    """Some exporters wrap a value in a list."""
+    value = entry.get(key)
+    try:
+        return convert(value[0] if isinstance(value, list) and len(value) == 1 else value)
+    except _MALFORMED:
+        raise ValueError(f"'{key}' is {reprlib.repr(value) if key in entry else 'missing'}") from None
+
+
+def _four_numbers(written: Any) -> tuple[float, float, float, float]:
+    x, y, width, height = map(float, written)
+    return x, y, width, height
+
+
+def _flag(written: Any) -> bool:
+    return bool(int(written or 0))
+
+
+def _area(written: Any) -> float:
+    """An outline of several parts may have an area for each. Exporters that have no area write 0."""
+    return float((sum(map(float, written)) if isinstance(written, list) else written) or math.nan)

@@ -1,93 +1,58 @@
 """Finding and reading a user's files."""
 
-import functools
+import contextlib
+import json
 import os
 import posixpath
-import re
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
+from urllib.parse import unquote
 
 from etils import epath
 
 from yolo_jax.data.example import Annotation, Problem, Split
-from yolo_jax.data.images import IMAGE_SUFFIXES, upright_size
+from yolo_jax.data.images import upright_size
 from yolo_jax.data.limits import MOST_BYTES
 from yolo_jax.data.sources.dataset import split_role
+from yolo_jax.data.sources.spelling import RESPELLED, Spellings, words_in
 from yolo_jax.data.sources.stamps import note
+from yolo_jax.data.sources.walking import Walker, cannot_read
 from yolo_jax.errors import UserError, map_or_refuse
-from yolo_jax.storage import absolute, is_remote, names_in, read_content, to_path
+from yolo_jax.storage import absolute, is_remote, read_content, to_path
 from yolo_jax.threads import map_ahead, reading_threads
 
 IMAGE_FOLDERS = ("jpegimages", "images", "imgs", "img")
-_NEVER_FOLDERS = IMAGE_SUFFIXES | {".txt", ".xml", ".json"}
+UNDECODED = "\ufffd"  # stands for bytes that are not text
 
 
-class Files:
-    """Answers from listings, made once per folder: in a bucket, a question about each file would be a request."""
+class Files(Walker):
+    """Finds the files that a dataset's labels, lists and descriptions name."""
 
-    def __init__(self, *, keep_listings: bool = True) -> None:
-        self._keep_listings = keep_listings
-        self._listings: dict[str, frozenset[str]] = {}
-
-    def names(self, folder: epath.PathLike) -> frozenset[str]:
-        """What is in a folder, without hidden files and macOS's leavings. Empty if there is no such folder."""
-        key = os.fspath(folder)
-        if key not in self._listings:
-            note(key)
-            try:
-                names = names_in(epath.Path(folder))
-            except NotADirectoryError:
-                names = set()
-            except OSError as error:
-                raise _cannot_read(folder, error) from error
-            self._listings[key] = frozenset(name for name in names if name[0] != "." and name != "__MACOSX")
-        return self._listings[key] if self._keep_listings else self._listings.pop(key)
-
-    def walk(self, folder: epath.Path, suffixes: Collection[str], depth: int = 16) -> Iterator[epath.Path]:
-        """The files with these suffixes, in order of name, down to `depth` folders below. Links are followed."""
-        return (parent / name for parent, name in self.entries(folder, suffixes, depth))
-
-    def entries(
-        self, folder: epath.Path, suffixes: Collection[str], depth: int = 16
-    ) -> Iterator[tuple[epath.Path, str]]:
-        """Like `walk`, as folders and names: making a million paths takes long."""
-        for name in sorted(self.names(folder)):
-            suffix = name[name.rfind(".") :].lower()
-            if suffix in suffixes:
-                yield folder, name
-            elif depth and suffix not in _NEVER_FOLDERS and _can_enter(folder, name):
-                yield from self.entries(folder / name, suffixes, depth - 1)
-
-    def paths(self, folder: epath.Path, suffixes: Collection[str], depth: int = 16) -> Iterator[str]:
-        """Like `walk`, as texts."""
-        last, start = None, ""
-        for parent, name in self.entries(folder, suffixes, depth):
-            if parent is not last:
-                last, start = parent, posixpath.join(parent, "")
-            yield start + name
-
-    def folders(self, folder: epath.Path) -> list[epath.Path]:
-        """Those directly in `folder` that `walk` would enter."""
-        names = (name for name in self.names(folder) if posixpath.splitext(name)[1].lower() not in _NEVER_FOLDERS)
-        return [folder / name for name in sorted(names) if _can_enter(folder, name)]
+    def __init__(self) -> None:
+        super().__init__()
+        self._spellings = cache(lambda folder: Spellings(self.names(folder)))
 
     def locate(self, written: str, folders: Sequence[epath.Path]) -> epath.Path | None:
         """A path from a label file or a list, taken from the first of `folders` that has it.
 
         It may be Windows's, or start in a folder that only another machine has, so its ever shorter tails are tried.
         """
-        path = self._locate(written, map(os.fspath, folders))
+        starts = list(map(os.fspath, folders))
+        path = next(filter(self._exists, _readings(written, starts)), None) or self._locate_respelled(written, starts)
         return None if path is None else to_path(path)
 
-    def _locate(self, written: str, folders: Iterable[str]) -> str | None:
-        tail, folders = posixpath.expanduser(written).replace("\\", "/").rstrip("/"), list(folders)
-        while tail:
-            for folder in folders:
-                path = tail if is_remote(tail) else posixpath.join(folder, tail)
-                if self._exists(path := str(absolute(path)) if is_remote(path) else posixpath.normpath(path)):
-                    return path
-            tail = tail.partition("/")[2]
+    def _locate_respelled(self, written: str, folders: Sequence[str]) -> str | None:
+        decoded = unquote(written, errors="surrogateescape")
+        return next(filter(None, map(self._respelled, _readings(decoded, folders))), None)
+
+    def _respelled(self, path: str) -> str | None:
+        """Gives the path that is there and that differs from this one only in how its names are spelled."""
+        folder, name = posixpath.split(path)
+        if not name or (is_remote(path) and path.count("/") < 3) or self._exists(path):
+            return path
+        with contextlib.suppress(UserError):
+            if (parent := self._respelled(folder)) and (own_name := self._spellings(parent).find(name)):
+                return posixpath.join(parent, own_name)
         return None
 
     def locate_split(self, written: str, folders: Sequence[epath.Path]) -> epath.Path | None:
@@ -112,7 +77,8 @@ class Files:
         places = [
             absolute(folder / posixpath.expanduser(tail)) for folder in folders for tail in (written, whole, *tails)
         ]
-        return path if path in places or "://" in written else None
+        is_meant = path in places or "://" in written or Spellings(map(str, places)).find(str(path))
+        return path if is_meant else None
 
     def _exists(self, path: str) -> bool:
         folder, name = posixpath.split(path)
@@ -123,10 +89,11 @@ class Files:
             return epath.Path(path).exists()
 
     def locate_image(self, written: str, folders: Sequence[str], place: str, problems: list[Problem]) -> str:
-        path = self._locate(written, folders)
-        if path is None:
-            raise missing_image(written, folders, place)
-        if not path.endswith(written.replace("\\", "/").lstrip("./")):
+        if (path := next(filter(self._exists, _readings(written, folders)), None)) is None:
+            if (path := self._locate_respelled(written, folders)) is None:
+                raise missing_image(written, folders, place)
+            problems.append(Problem(RESPELLED, place))
+        elif not path.endswith(written.replace("\\", "/").lstrip("./")):
             problems.append(Problem("image that is not where its path says, found by the path's end", place))
         return path
 
@@ -138,6 +105,27 @@ class Files:
                 return [part.parent / name / folder.relative_to(part) for name in siblings]
         return []
 
+    def counterparts_by_word(self, folder: epath.Path, old: Collection[str], new: Collection[str]) -> list[epath.Path]:
+        """Like `counterparts`, for a word in a name: "Train Images" gives "Train Labels"."""
+        for part in (folder, *folder.parents):
+            words = words_in(part.name)
+            if not set(words).isdisjoint(old):
+                wanted = [[other if word in old else word for word in words] for other in new]
+                with contextlib.suppress(UserError):  # It may be above the dataset, and not for us to list.
+                    siblings = [name for name in sorted(self.names(part.parent)) if words_in(name) in wanted]
+                    return [part.parent / name / folder.relative_to(part) for name in siblings]
+        return []
+
+
+def _readings(written: str, folders: Sequence[str]) -> Iterator[str]:
+    """Gives the paths that a written one may mean, from the whole of it to its last name."""
+    tail = posixpath.expanduser(written).replace("\\", "/").rstrip("/")
+    while tail:
+        for folder in folders:
+            path = tail if is_remote(tail) else posixpath.join(folder, tail)
+            yield str(absolute(path)) if is_remote(path) else posixpath.normpath(path)
+        tail = tail.partition("/")[2]
+
 
 def is_folder(path: epath.Path) -> bool:
     note(path)
@@ -148,24 +136,6 @@ def stem_of(path: str) -> str:
     return posixpath.splitext(path.rpartition("/")[2])[0]
 
 
-def group_by_split(paths: Iterable[str], root: epath.Path) -> dict[str, list[str]]:
-    """Files by the folder, on their way from `root`, that is named like a split."""
-    groups: dict[str, list[str]] = defaultdict(list)
-    start = len(str(root))
-    name_for = functools.cache(lambda folder: next(filter(None, map(_split_of, folder[start:].split("/"))), ""))
-    for path in paths:
-        groups[name_for(path.rpartition("/")[0])].append(path)
-    if "" in groups:
-        groups["other" if "train" in map(split_role, groups) else "train"] = groups.pop("")
-    return dict(groups)
-
-
-def _split_of(folder: str) -> str | None:
-    """train_set and test2 are not splits' own names, but their images must not be mixed."""
-    decorated = re.fullmatch(r"(?:obj_)?([a-z]+?)[_ -]?(?:set|data|images|imgs|\d+)", folder.lower())
-    return folder if split_role(folder) else decorated and split_role(decorated[1])
-
-
 def read_bytes(path: epath.PathLike, kind: str = "label file") -> bytes:
     """`kind` sets the limit on its size."""
     note(path)
@@ -173,7 +143,7 @@ def read_bytes(path: epath.PathLike, kind: str = "label file") -> bytes:
         if is_remote(path) or os.path.getsize(path) <= MOST_BYTES[kind]:
             return read_content(path)
     except OSError as error:
-        raise _cannot_read(path, error) from error
+        raise cannot_read(path, error) from error
     raise UserError(f"{path}: past the limit of {MOST_BYTES[kind] // 2**20:,} MiB for a {kind}. Check it, or split it.")
 
 
@@ -188,6 +158,8 @@ def read_all(paths: Sequence[str]) -> Iterator[bytes | UserError]:
 
     if not (paths and is_remote(paths[0])):
         return map(read, paths)
+    for path in paths:  # The threads would not note them.
+        note(path)
     return map_ahead(read, paths, reading_threads(remote=True))
 
 
@@ -196,6 +168,11 @@ def decode_text(content: bytes, path: epath.PathLike) -> str:
         return content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise UserError(f"{path}: not UTF-8 text, at byte {error.start}. Save it as UTF-8.") from error
+
+
+def decode_leniently(content: bytes) -> str:
+    """Puts UNDECODED for bytes that are not text, which do no harm in a part of the file that is not used."""
+    return content.decode(json.detect_encoding(content), "replace")  # YAML and XML allow UTF-16, as JSON does
 
 
 def numbered_lines(text: str) -> list[tuple[int, str]]:
@@ -252,18 +229,5 @@ def missing_image(written: str, folders: Iterable[epath.PathLike], place: str) -
     return UserError(f"{place}: the image {written} is not in {looked_in}. Put it there, or remove its entry.")
 
 
-def _can_enter(folder: epath.Path, name: str) -> bool:
-    if name == "lost+found" or not is_folder(child := folder / name):
-        return False
-    links_back_up = f"{os.path.realpath(folder)}/".startswith(f"{os.path.realpath(child)}/")
-    return not links_back_up
-
-
 def _read_image(annotations: Sequence[Annotation], index: int) -> bytes:
     return read_bytes(annotations[index].name, "image")
-
-
-def _cannot_read(path: epath.PathLike, error: OSError) -> UserError:
-    if isinstance(error, FileNotFoundError) and os.path.islink(path):
-        return UserError(f"{path}: a link to a file that is not there. Restore it, or remove the link.")
-    return UserError(f"{path}: can't be read ({error.strerror or error}). Check that it exists and is readable.")

@@ -2,24 +2,26 @@
 
 import functools
 import json
+from collections import ChainMap
 from collections.abc import Callable
 
 import numpy as np
 
 from yolo_jax.data.example import Split
 from yolo_jax.data.sources.cache import Arrays, key_for, load_arrays, pack_index, store_arrays, unpack_index
-from yolo_jax.data.sources.dataset import Dataset
+from yolo_jax.data.sources.file_dataset import FileDataset
 from yolo_jax.data.sources.files import split_of_files
 from yolo_jax.data.sources.stamps import UNSURE, Stamps, noting, stamp
 
 
-def remembered(name: str, read: Callable[[], Dataset | None]) -> Dataset | None:
+def remembered(name: str, read: Callable[[], FileDataset | None]) -> FileDataset | None:
     """Each split has an entry of its own, so one is still read only when it is asked for."""
     seen: Stamps = {}
+    recalled: Stamps = {}
     now = functools.cache(stamp)
 
     @functools.cache
-    def dataset() -> Dataset | None:
+    def dataset() -> FileDataset | None:
         with noting(seen):
             return read()
 
@@ -27,7 +29,10 @@ def remembered(name: str, read: Callable[[], Dataset | None]) -> Dataset | None:
         if (arrays := load_arrays(key_for("files", name, part))) is None:
             return None
         about, stamps = json.loads(arrays["about"].tobytes())
-        return (about, arrays) if all(now(path) == before for path, before in stamps.items()) else None
+        if not all(now(path) == before for path, before in stamps.items()):
+            return None
+        recalled.update(stamps)
+        return about, arrays
 
     def keep(part: str, about: dict, pack: Callable[[], Arrays] = dict) -> None:
         if UNSURE not in seen.values():
@@ -50,9 +55,9 @@ def remembered(name: str, read: Callable[[], Dataset | None]) -> Dataset | None:
     if found := recall("dataset"):
         about = found[0]
     elif opened := dataset():
-        about = {key: getattr(opened, key) for key in ("origin", "classes", "split_names", "kind", "notes")}
+        about = {key: getattr(opened, key) for key in ("origin", "classes", "split_names", "kind", "notes", "folder")}
         keep("dataset", about)
     else:
         return None
     readers = {each: functools.partial(read_split, each) for each in about.pop("split_names")}
-    return Dataset(readers=readers, **about)
+    return FileDataset(readers=readers, **about, looked_at=ChainMap(seen, recalled))

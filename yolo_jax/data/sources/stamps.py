@@ -3,33 +3,30 @@
 import contextlib
 import contextvars
 import os
-import time
 from collections.abc import Iterator
 
 from etils import epath
 
 from yolo_jax.storage import is_remote
+from yolo_jax.storage.stamps import UNSURE as UNSURE
+from yolo_jax.storage.stamps import stamp_of_status
 
-ABSENT, UNSURE = "absent", "unsure"  # the second never counts as unchanged
+ABSENT = "absent"
 Stamps = dict[str, str]
 
 _seen: contextvars.ContextVar[Stamps | None] = contextvars.ContextVar("seen", default=None)
 
 
 def stamp(path: str) -> str:
-    """No edit keeps the change time. But a file that has just changed may change again within the same tick."""
+    """Gives a text that changes with a local file or folder."""
     if is_remote(path):
         return UNSURE
     try:
-        stat = os.stat(path)
+        return stamp_of_status(os.stat(path))
     except (FileNotFoundError, NotADirectoryError):
         return ABSENT
     except (OSError, ValueError):
         return UNSURE
-    tick = 0.02 if stat.st_ctime_ns % 10**9 else 2
-    if abs((now := time.time()) - stat.st_ctime) < tick or abs(now - stat.st_mtime) < tick:
-        return UNSURE
-    return f"{stat.st_size:x} {stat.st_mtime_ns:x} {stat.st_ctime_ns:x} {stat.st_ino:x}"
 
 
 def note(path: epath.PathLike) -> None:

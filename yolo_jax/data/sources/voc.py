@@ -1,6 +1,8 @@
 """Pascal VOC: an XML file per image, with or without ImageSets."""
 
+import codecs
 import posixpath
+import re
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import NamedTuple
@@ -12,11 +14,14 @@ from yolo_jax.data.example import Annotation, Problem, Split
 from yolo_jax.data.images import IMAGE_SUFFIXES
 from yolo_jax.data.limits import MOST_BOXES
 from yolo_jax.data.sources.cleaning import NO_LABEL_FILE, WrittenBox, clean_annotation, clean_class_name, too_many_boxes
-from yolo_jax.data.sources.dataset import Dataset, split_role
+from yolo_jax.data.sources.dataset import split_role
+from yolo_jax.data.sources.descriptions import read_names
+from yolo_jax.data.sources.file_dataset import FileDataset
 from yolo_jax.data.sources.files import (
     IMAGE_FOLDERS,
+    UNDECODED,
     Files,
-    group_by_split,
+    decode_leniently,
     labelled_extent,
     missing_image,
     read_all,
@@ -24,12 +29,17 @@ from yolo_jax.data.sources.files import (
     split_of_files,
     stem_of,
 )
-from yolo_jax.data.sources.yolo_labels import read_names
+from yolo_jax.data.sources.left_out import as_problems
+from yolo_jax.data.sources.spelling import RESPELLED, Spellings
+from yolo_jax.data.sources.split_folders import group_by_split, note_on_other
+from yolo_jax.data.sources.voc_images import LABEL_FOLDERS, ImageFinder
 from yolo_jax.errors import UserError, map_or_refuse
 from yolo_jax.storage import to_path
 
 CLASS_ORDER = "classes.names"  # VOC itself has no list of classes
-_LABEL_FOLDERS = ("annotations", "annotation", "labels", "xml", "xmls")
+_DECLARED_ENCODING = re.compile(rb"""\s*<\?xml[^>]*encoding\s*=\s*["']([\w.-]+)""")
+# Programs declare the first of each pair, and write the second. A declaration that reads as ASCII is not in UTF-16.
+_MEANT_ENCODINGS = {"gb2312": "gb18030", "gbk": "gb18030", "shift_jis": "cp932", "euc_kr": "cp949", "utf-16": "utf-8"}
 
 
 class _Labels(NamedTuple):
@@ -39,7 +49,7 @@ class _Labels(NamedTuple):
     objects: list[tuple[str, list[float], bool]]  # the class, the corners, and whether it is difficult
 
 
-def open_folder(folder: epath.Path, files: Files) -> Dataset | None:
+def open_folder(folder: epath.Path, files: Files) -> FileDataset | None:
     # The classes are known only from the objects, so every split's files are parsed now.
     paths = list(files.paths(folder, {".xml"}))
     parsed = map_or_refuse(lambda pair: _parse(*pair), zip(paths, read_all(paths), strict=True))
@@ -57,12 +67,27 @@ def open_folder(folder: epath.Path, files: Files) -> Dataset | None:
     for path in files.paths(folder, {".txt"}, depth=4):
         if posixpath.dirname(path).endswith("/ImageSets/Main") and split_role(stem_of(path)):
             lists.setdefault(stem_of(path), []).append(to_path(path))
-    readers = {name: partial(reader.read_listed, name, paths) for name, paths in lists.items()} or {
-        name: partial(reader.read_unlisted, name, paths) for name, paths in group_by_split(labels, folder).items()
-    }
-    listed = sum(len(read_lines(path)) for paths in lists.values() for path in paths)
-    notes = [f"ImageSets/Main lists only {listed} of its {len(labels)} XML files"] * (0 < listed < len(labels))
-    return Dataset(str(folder), classes, readers, "VOC", notes)
+    if lists:
+        readers = {name: partial(reader.read_listed, name, paths) for name, paths in lists.items()}
+        listed = sum(len(read_lines(path)) for paths in lists.values() for path in paths)
+        notes = (
+            [f"ImageSets/Main lists only {listed} of its {len(labels)} XML files"] if 0 < listed < len(labels) else []
+        )
+    else:
+        groups = group_by_split(labels, folder)
+        if len(groups) == 1:  # The XML files may share a folder, while their images are in train/ and val/.
+            groups = max(groups, group_by_split(labels, folder, reader.images.found_elsewhere), key=len)
+        readers = {name: partial(reader.read_unlisted, name, paths) for name, paths in groups.items()}
+        notes = note_on_other(groups)
+    return FileDataset(str(folder), classes, readers, "VOC", notes, folder=str(folder))
+
+
+def _decode(content: bytes) -> str:
+    """Python's XML parser would refuse every encoding with several bytes to a character, but for Unicode's."""
+    if declared := _DECLARED_ENCODING.match(content):
+        encoding = codecs.lookup(declared[1].decode()).name
+        return content.decode(_MEANT_ENCODINGS.get(encoding, encoding), "replace")
+    return decode_leniently(content)
 
 
 def _parse(path: str, content: bytes | UserError) -> _Labels | None:
@@ -71,7 +96,7 @@ def _parse(path: str, content: bytes | UserError) -> _Labels | None:
     if content.count(b"<object>") > MOST_BOXES:
         raise too_many_boxes(path)
     try:
-        root = ElementTree.fromstring(content.lstrip())
+        root = ElementTree.fromstring(text := _decode(content).lstrip())
     except (ElementTree.ParseError, ValueError, LookupError) as error:
         raise UserError(f"{path}: not valid XML ({error}). Correct it, and save it as UTF-8.") from error
     if root.tag == "annotations" and root.find("image/box") is not None:
@@ -82,6 +107,10 @@ def _parse(path: str, content: bytes | UserError) -> _Labels | None:
     for number, element in enumerate(root.findall("object"), 1):
         place = f"{path}, object {number}"
         name, box = clean_class_name(element.findtext("name"), place), element.find("bndbox")
+        if not name.isascii() and UNDECODED in text and UNDECODED.encode() not in content:
+            raise UserError(
+                f"{place}: its name is not in the file's encoding. Save the file as UTF-8, and declare that."
+            )
         if box is None:
             raise UserError(f"{place}: it has no <bndbox>. Add one, or remove the object.")
         corners = [_number(box.findtext(tag), tag, place) for tag in ("xmin", "ymin", "xmax", "ymax")]
@@ -105,7 +134,8 @@ class _Reader:
         self.root, self.labels, self.files = root, labels, files
         self.positions = {name: i for i, name in enumerate(classes)}
         self.paths_by_stem = {posixpath.splitext(path)[0]: path for path in labels}
-        self.images_for, self.text_folders = cache(self._images_for), cache(self._text_folders)
+        self.images = ImageFinder(root, {path: each.filename for path, each in labels.items()}, files)
+        self.text_folders, self.spellings = cache(self._text_folders), cache(lambda: Spellings(self.paths_by_stem))
 
     def read_listed(self, name: str, lists: Sequence[epath.Path]) -> Split:
         problems: list[Problem] = []
@@ -117,7 +147,14 @@ class _Reader:
                 stem = posixpath.splitext(stem)[0]
             if stem in self.paths_by_stem:
                 return self._annotation(self.paths_by_stem[stem], problems)
-            return self._background(self._image(*posixpath.split(stem), "", place), problems)
+            image = self.images.beside(posixpath.dirname(stem)).get(posixpath.basename(stem))
+            spelled = self.spellings().find(stem)
+            if spelled and image in (None, self.images.find(self.paths_by_stem[spelled], [])):
+                problems.append(Problem(RESPELLED, place))
+                return self._annotation(self.paths_by_stem[spelled], problems)
+            if image := image or self.images.find(f"{stem}.xml", problems):
+                return self._background(image, problems)
+            raise self._missing(f"{stem}.xml", place)
 
         entries = (
             (f"{folder}/{line}", f"{path}, line {number}")
@@ -130,9 +167,9 @@ class _Reader:
         problems: list[Problem] = []
         annotations = map_or_refuse(lambda path: self._annotation(path, problems), paths)
         folders = list(dict.fromkeys(map(posixpath.dirname, paths)))
-        images = {image for folder in folders for image in self.images_for(folder).values()}
-        unlabelled = images - {annotation.name for annotation in annotations}
-        annotations += [self._background(image, problems) for image in sorted(unlabelled)]
+        annotations += [self._background(image, problems) for image in self.images.unlabelled(paths)]
+        for folder in dict.fromkeys(posixpath.dirname(annotation.name) for annotation in annotations):
+            list(self.files.entries(to_path(folder), IMAGE_SUFFIXES, depth=0, report=as_problems(problems)))
         return self._split(name, annotations, problems, folders)
 
     def _split(self, name: str, annotations: list[Annotation], problems: list[Problem], folders: list[str]) -> Split:
@@ -141,7 +178,8 @@ class _Reader:
 
     def _annotation(self, path: str, problems: list[Problem]) -> Annotation:
         labels = self.labels[path]
-        image = self._image(posixpath.dirname(path), stem_of(path), labels.filename, path)
+        if (image := self.images.find(path, problems)) is None:
+            raise self._missing(path, path)
         boxes = [
             WrittenBox(f"{path}, object {number}", corners, self.positions[name], difficult=difficult)
             for number, (name, corners, difficult) in enumerate(labels.objects, 1)
@@ -149,25 +187,15 @@ class _Reader:
         extent, size = labelled_extent(image, labels.height, labels.width, path, problems)
         return clean_annotation(image, boxes, problems, extent=extent, size=size)
 
-    def _image(self, label_folder: str, stem: str, filename: str, place: str) -> str:
-        # Files get renamed and <filename> stays behind, so the XML file's own name counts first.
-        images = self.images_for(label_folder)
-        stated = stem_of(filename.replace("\\", "/"))
-        if image := images.get(stem) or (f"{label_folder}/{stated}" not in self.paths_by_stem and images.get(stated)):
-            return image
-        raise missing_image(f"{stem}.*", self._image_folders(to_path(label_folder)), place)
-
-    def _image_folders(self, label_folder: epath.Path) -> list[epath.Path]:
-        return [*self.files.counterparts(label_folder, _LABEL_FOLDERS, IMAGE_FOLDERS), label_folder]
-
-    def _images_for(self, label_folder: str) -> dict[str, str]:
-        """Paths by stem, of the images that a folder of XML files describes."""
-        folders = reversed(self._image_folders(to_path(label_folder)))
-        return {stem_of(path): path for folder in folders for path in self.files.paths(folder, IMAGE_SUFFIXES, depth=0)}
+    def _missing(self, path: str, place: str) -> UserError:
+        return missing_image(f"{stem_of(path)}.*", self.images.usual_folders(posixpath.dirname(path)), place)
 
     def _label_folder(self, root: epath.Path) -> epath.Path:
         names = {name.lower(): name for name in self.files.names(root)}
-        return root / next((names[name] for name in _LABEL_FOLDERS if name in names), "Annotations")
+        if usual := next((names[name] for name in LABEL_FOLDERS if name in names), None):
+            return root / usual
+        holders = [each for each in self.files.folders(root) if any(self.files.entries(each, {".xml"}))]
+        return holders[0] if len(holders) == 1 else root / "Annotations"
 
     def _text_folders(self, image_folder: str) -> list[epath.Path]:
         return [to_path(image_folder), *self.files.counterparts(to_path(image_folder), IMAGE_FOLDERS, ("labels",))]

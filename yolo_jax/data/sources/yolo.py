@@ -1,150 +1,155 @@
 """The layouts of YOLO txt datasets: a data.yaml, a Darknet .data file, or a bare folder."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+import posixpath
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
-import yaml
 from etils import epath
 
 from yolo_jax.data.example import Problem, Split
 from yolo_jax.data.images import IMAGE_SUFFIXES
-from yolo_jax.data.limits import TOO_DEEP
-from yolo_jax.data.sources.cleaning import clean_class_name
-from yolo_jax.data.sources.dataset import Dataset, split_role
-from yolo_jax.data.sources.files import Files, group_by_split, is_folder, read_bytes, read_lines
-from yolo_jax.data.sources.yolo_labels import MOST_UNNAMED_CLASSES, Classes, is_names_file, read_names, read_split
+from yolo_jax.data.sources.dataset import split_role
+from yolo_jax.data.sources.descriptions import DESCRIPTION_SUFFIXES, descriptions_in, is_names_file, read_description
+from yolo_jax.data.sources.file_dataset import FileDataset
+from yolo_jax.data.sources.files import Files, is_folder, read_bytes, read_lines, stem_of
+from yolo_jax.data.sources.left_out import as_problems
+from yolo_jax.data.sources.numbering import Classes, class_lists_in
+from yolo_jax.data.sources.split_folders import group_by_split, note_on_other, splits_of_folders
+from yolo_jax.data.sources.walking import suffix_of
+from yolo_jax.data.sources.yolo_labels import read_split
 from yolo_jax.errors import UserError, map_or_refuse
 
-_NULLS = ("", "~", "null", "Null", "NULL", "None")
+Readers = dict[str, Callable[[], Split]]
 
 
-def open_yaml(path: epath.Path, files: Files) -> Dataset:
-    return _open_description(path, _parse_yaml(path), files)
-
-
-def open_darknet(path: epath.Path, files: Files) -> Dataset:
-    pairs = (line.partition("=") for _, line in read_lines(path))
-    settings = {key.strip(): value.strip() for key, _, value in pairs}
-    return _open_description(path, settings | {"nc": settings.get("classes", "")}, files)
-
-
-def open_described_folder(folder: epath.Path, files: Files) -> Dataset | None:
-    """The dataset that a data.yaml or a .data file in this folder describes, if there is one."""
-    yamls = list(files.walk(folder, {".yaml", ".yml"}, depth=0))
-    found = (
-        [path for path in yamls if path.stem == "data"]
-        or [path for path in yamls if b"names" in read_bytes(path) and "names" in _parse_yaml(path)]
-        or list(files.walk(folder, {".data"}, depth=0))
-        or list(files.walk(folder / "data", {".data"}, depth=0))
-    )
-    if len(found) > 1:
-        raise UserError(f"{folder} describes several datasets. Give one of them: {', '.join(map(str, found))}.")
-    if not found:
-        return None
-    return (open_yaml if found[0] in yamls else open_darknet)(found[0], files)
-
-
-def open_folder(folder: epath.Path, files: Files) -> Dataset:
-    """Splits come from lists such as train.txt, or else from the names of the images' folders."""
-    name_files = [at / name for at, name in files.entries(folder, {".txt", ".names", ".labels"}) if is_names_file(name)]
-    # The training split numbers the classes; another can only add to them.
-    name_files.sort(
-        key=lambda path: (path.parent != folder, "train" not in map(split_role, path.relative_to(folder).parts))
-    )
-    first, *others = [read_names(path) for path in name_files] or [[]]
-    classes = first + [name for name in dict.fromkeys(name for names in others for name in names) if name not in first]
-    for one, other in itertools.pairwise(sorted(name_files, key=lambda path: path.parent)):
-        if one.parent == other.parent and read_names(one) != read_names(other):
-            raise UserError(f"{one} and {other} name different classes. Make them agree, or remove one.")
-    known = Classes(classes, folder, declared=False)
-    readers = {
-        path.stem: partial(_read_entries, f"{folder} ({path.stem})", [path.name], [folder], known, files)
-        for path in files.walk(folder, {".txt"}, depth=0)
-        if split_role(path.stem)
-    }
-    listed = set(map(split_role, readers))
-    readers |= {
-        name: partial(_read_images, f"{folder} ({name})", images, known, files)
-        for name, images in group_by_split(files.paths(folder, IMAGE_SUFFIXES), folder).items()
-        if not listed or (split_role(name) == "val" and "val" not in listed)
-    }
-    if not readers:
-        raise UserError(
-            f"{folder}: no dataset here. It holds no images, data.yaml, COCO JSON, VOC XML or prepared TFDS dataset. "
-            "Check the path."
-        )
-    return _dataset(folder, classes, readers, [])
-
-
-def _parse_yaml(path: epath.Path) -> dict[str, Any]:
-    try:
-        # BaseLoader builds nothing but text, lists and maps, so that a class called "no" is not False.
-        settings = yaml.load(read_bytes(path, "YAML file"), yaml.BaseLoader)
-    except RecursionError:
-        raise UserError(f"{path}: {TOO_DEEP}. Check the file.") from None
-    except yaml.YAMLError as error:
-        raise UserError(f"{path}: not valid YAML ({' '.join(str(error).split())}). Correct it.") from error
-    return settings if isinstance(settings, dict) else {}
-
-
-def _open_description(path: epath.Path, settings: Mapping[str, Any], files: Files) -> Dataset:
-    settings = {key: value for key, value in settings.items() if value not in _NULLS}
-    for key in (key for key in ("path", "nc") if not isinstance(settings.get(key, ""), str)):
-        raise UserError(f"{path}: '{key}' must be one value, and not a list or a map.")
-    if "kpt_shape" in settings:
-        raise UserError(f"{path}: 'kpt_shape' means that its rows hold key points. Export the dataset as boxes.")
-    # `path` is often one that only its author's machine has; then the file's own folder serves.
-    root = files.locate(str(settings.get("path", "")), [path.parent])
-    roots = list(dict.fromkeys([root or path.parent, path.parent]))
-    roots += [path.parent.parent] * (path.suffix.lower() == ".data" and path.parent.name == "cfg")  # Darknet's own
-    known = Classes(classes := _classes(path, settings, roots, files), roots[0], declared=True)
-    if "default" in settings and not any(map(split_role, settings)):  # CVAT's name for a task with no subset
-        settings["train"] = settings["default"]
-    readers, notes = {}, []
-    for name in filter(split_role, settings):
-        entries = settings[name] if isinstance(settings[name], list) else [settings[name]]
-        if not all(isinstance(entry, str) for entry in entries):
-            raise UserError(f"{path}: '{name}' must be a folder of images, a .txt list of images, or a list of these.")
+def open_description(path: epath.Path, files: Files) -> FileDataset:
+    """Opens a data.yaml or a .data file."""
+    description = read_description(path, files)
+    roots = description.roots
+    classes = Classes(description.classes, roots[0], files, description)
+    readers: Readers = {}
+    notes = []
+    for name, entries in description.splits.items():
         # Roboflow names all three splits, whichever it has.
         if (split_role(name) == "test" or entries == ["../valid/images"]) and not any(
             files.locate_split(entry, roots) for entry in entries
         ):
             notes.append(f"the '{name}' images are not there, so that split is left out")
         else:
-            readers[name] = partial(_read_entries, f"{path} ({name})", entries, roots, known, files)
+            readers[name] = partial(_read_entries, f"{path} ({name})", entries, roots, classes, files)
     if not readers:
         raise UserError(
             f"{path} names no split. Add 'train' and 'val', each a folder of images or a .txt list of them."
         )
-    return _dataset(path, classes, readers, notes)
+    return _dataset(path, roots[0], description.classes, readers, notes)
 
 
-def _classes(path: epath.Path, settings: Mapping[str, Any], roots: Sequence[epath.Path], files: Files) -> list[str]:
-    names, count = settings.get("names", []), str(settings.get("nc", ""))
-    if isinstance(names, str):
-        names_file = files.locate(names, roots)
-        if names_file is None:
-            raise UserError(f"{path}: 'names' is {names!r}, which is no file. Give a list of names, or a file of them.")
-        names = read_names(names_file)
-    elif isinstance(names, dict):
-        if missing := [i for i in range(len(names)) if str(i) not in names]:
-            raise UserError(f"{path}: 'names' has no class {missing[0]}. Number the names from 0, with no gaps.")
-        names = [names[str(i)] for i in range(len(names))]
-    names = [clean_class_name(name, f"{path}, names[{i}]") for i, name in enumerate(names)]
-    if count and not (count.isdecimal() and len(names) in (0, int(count))):
-        raise UserError(f"{path}: the number of classes is {count}, but there are {len(names)} names. Make them agree.")
-    if not names and int(count or 0) > MOST_UNNAMED_CLASSES:
-        raise UserError(f"{path}: {count} classes are past the limit of {MOST_UNNAMED_CLASSES:,}. Correct the number.")
-    return names or [str(i) for i in range(int(count or 0))]
+def open_described_folder(folder: epath.Path, files: Files) -> FileDataset | None:
+    """Opens the dataset that a data.yaml or a .data file in this folder describes, if there is one."""
+    found = descriptions_in(folder, files) or list(files.walk(folder / "data", {".data"}, depth=0))
+    if len(found) > 1:
+        raise UserError(f"{folder} describes several datasets. Give one of them: {', '.join(map(str, found))}.")
+    return open_description(found[0], files) if found else None
+
+
+def open_folder(folder: epath.Path, files: Files) -> FileDataset:
+    """Splits come from lists such as train.txt, or else from the names of the images' folders."""
+    passed_over: list[Problem] = []
+    images = list(files.paths(folder, IMAGE_SUFFIXES, report=as_problems(passed_over)))
+    described = [at / name for at, name in files.entries(folder, DESCRIPTION_SUFFIXES)]
+    classes = Classes(_find_classes(folder, images, described, files), folder, files, None)
+    groups = group_by_split(images, folder)
+    lists = split_lists(folder, files, decorated=len(groups) < 2)
+    readers: Readers = {
+        name: partial(_read_entries, f"{folder} ({name})", entries, [folder], classes, files)
+        for name, entries in lists.items()
+    }
+    if listed := set(map(split_role, lists)):
+        groups = {name: group for name, group in groups.items() if split_role(name) == "val" and "val" not in listed}
+    for name, group in groups.items():
+        own = _among(passed_over, group) if len(groups) > 1 or listed else passed_over
+        readers[name] = partial(_read_images, f"{folder} ({name})", group, classes, files, own)
+    if not readers:
+        others = (
+            f" It has {len(passed_over)} files that are not read, such as {passed_over[0].place}."
+            if passed_over
+            else ""
+        )
+        raise UserError(
+            f"{folder}: no dataset here. It holds no images, data.yaml, COCO JSON, VOC XML or prepared TFDS dataset."
+            f"{others} Check the path."
+        )
+    notes = note_on_other(groups)
+    for path in described:
+        if not listed and len(groups) == 1 and _has_validation_split(path, files):
+            raise UserError(
+                f"{path} says which images are for validation, and the folders' names do not. "
+                "Give that file as the dataset."
+            )
+        if not classes.names and path.stem == "data":
+            notes.append(f"{path} is not used, as the images are not in its folder; to use it, give it as the dataset")
+    return _dataset(folder, folder, classes.names, readers, notes)
+
+
+def split_lists(folder: epath.Path, files: Files, *, decorated: bool = False) -> dict[str, list[str]]:
+    """Gives the names of a folder's lists of images, by split. With `decorated`, pets_val.txt may be one too."""
+    names = {stem_of(name): name for _, name in files.entries(folder, {".txt"}, depth=0)}
+    for _, image in files.entries(folder, IMAGE_SUFFIXES, depth=0) if names else ():
+        names.pop(stem_of(image), None)  # test.txt may be the labels of test.jpg
+    lists = {stem: [name] for stem, name in names.items() if split_role(stem)}
+    for stem, split in sorted(splits_of_folders(names).items()) if decorated and not lists else ():
+        first_line = read_bytes(folder / names[stem], "list").strip().partition(b"\n")[0].decode(errors="replace")
+        if suffix_of(first_line.strip().strip('"')) in IMAGE_SUFFIXES:
+            lists.setdefault(split, []).append(names[stem])
+    return lists
+
+
+def _find_classes(
+    folder: epath.Path, images: Sequence[str], described: Sequence[epath.Path], files: Files
+) -> list[str]:
+    """Joins the folder's files of class names, and the data.yaml of each dataset that is in it."""
+    folders = [at for at, name in files.entries(folder, {".txt", ".names", ".labels"}) if is_names_file(name)]
+    folders += [path.parent for path in described if _any_within(images, path.parent)]
+    # The training split numbers the classes; another can only add to them.
+    folders.sort(key=lambda at: (at != folder, "train" not in map(split_role, at.relative_to(folder).parts)))
+    lists = [each for at in dict.fromkeys(folders) for each in class_lists_in(at, files)]
+    for one, other in itertools.pairwise(lists):
+        if one.path.parent == other.path.parent and one.names != other.names:
+            raise UserError(f"{one.path} and {other.path} name different classes. Make them agree, or remove one.")
+    first, *others = [list(each.names) for each in lists] or [[]]
+    return first + [name for name in dict.fromkeys(name for names in others for name in names) if name not in first]
+
+
+def _any_within(paths: Sequence[str], folder: epath.Path) -> bool:
+    start = posixpath.join(folder, "")
+    return any(path.startswith(start) for path in paths)
+
+
+def _has_validation_split(path: epath.Path, files: Files) -> bool:
+    """Tells whether a file describes a dataset with separate validation images that are there."""
+    try:
+        description = read_description(path, files)
+        places = {
+            split_role(name): [files.locate_split(entry, description.roots) for entry in entries]
+            for name, entries in description.splits.items()
+        }
+    except UserError:  # It may be any YAML file.
+        return False
+    return any(places.get("val", ())) and places["val"] != places.get("train")
+
+
+def _among(problems: Sequence[Problem], images: Collection[str]) -> list[Problem]:
+    """Gives the problems that are in a folder of these images."""
+    folders = {posixpath.dirname(image) for image in images} if problems else ()
+    return [problem for problem in problems if posixpath.dirname(problem.place) in folders]
 
 
 def _read_entries(
     origin: str, entries: Sequence[str], roots: Sequence[epath.Path], classes: Classes, files: Files
 ) -> Split:
-    """A split given as folders of images and lists of images."""
+    """Reads a split that is given as folders of images, lists of images and single images."""
     images: list[str] = []
     problems: list[Problem] = []
     whole_folders = True
@@ -155,7 +160,11 @@ def _read_entries(
                 f"{origin}: no such file or folder as {entry} in {' or '.join(map(str, roots))}. Correct it."
             )
         if is_folder(path):
-            found = list(files.paths(path, IMAGE_SUFFIXES))
+            found = list(files.paths(path, IMAGE_SUFFIXES, report=as_problems(problems)))
+        elif suffix_of(path.name) in IMAGE_SUFFIXES:
+            whole_folders, found = False, [str(path)]
+        elif suffix_of(path.name) == ".json":
+            raise UserError(f"{origin}: {path} is no list of images. If it is COCO JSON, give it as the dataset.")
         else:
             whole_folders, found = False, _listed_images(path, roots, files, problems)
         if not found:
@@ -172,17 +181,23 @@ def _listed_images(path: epath.Path, roots: Sequence[epath.Path], files: Files, 
     )
 
 
-def _read_images(origin: str, images: Sequence[str], classes: Classes, files: Files) -> Split:
-    return read_split(origin, images, classes, files, [], whole_folders=True)
+def _read_images(
+    origin: str, images: Sequence[str], classes: Classes, files: Files, passed_over: Sequence[Problem]
+) -> Split:
+    return read_split(origin, images, classes, files, list(passed_over), whole_folders=True)
 
 
 def _dataset(
-    origin: epath.Path, classes: Sequence[str], readers: Mapping[str, Callable[[], Split]], notes: list[str]
-) -> Dataset:
+    origin: epath.Path,
+    folder: epath.Path,
+    classes: Sequence[str],
+    readers: Mapping[str, Callable[[], Split]],
+    notes: list[str],
+) -> FileDataset:
     if not classes:  # only the labels can tell how many there are, so every split is read now
         splits = dict(zip(readers, map_or_refuse(lambda read: read(), readers.values()), strict=True))
         highest = max((max(a.labels.tolist(), default=-1) for s in splits.values() for a in s.annotations), default=-1)
-        classes = tuple(str(i) for i in range(highest + 1))
-        notes += [f"no class names were found, so the classes are called 0 to {highest}"] * bool(classes)
+        if classes := tuple(str(i) for i in range(highest + 1)):
+            notes.append(f"no class names were found, so the classes are called 0 to {highest}")
         readers = {name: partial(replace, split, classes=classes) for name, split in splits.items()}
-    return Dataset(str(origin), classes, readers, "YOLO txt", notes)
+    return FileDataset(str(origin), classes, readers, "YOLO txt", notes, folder=str(folder))

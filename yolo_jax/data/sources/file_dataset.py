@@ -1,0 +1,113 @@
+"""A dataset of loose files, which can account for every file in its folder."""
+
+import contextlib
+import functools
+import itertools
+import os
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from yolo_jax import hosts
+from yolo_jax.data.example import Problem, Split
+from yolo_jax.data.images import IMAGE_SUFFIXES
+from yolo_jax.data.sources import left_out
+from yolo_jax.data.sources.dataset import Dataset, log_problems
+from yolo_jax.data.sources.walking import ForgivingWalker, suffix_of
+from yolo_jax.errors import UserError
+from yolo_jax.storage import is_remote, is_result, read_content, to_path
+from yolo_jax.storage.output_kinds import HEAD_BYTES
+
+_MOST_JSON_FILES_OPENED = 100  # to see whether they are our own results
+
+
+class FileDataset(Dataset):
+    def __init__(
+        self,
+        origin: str,
+        classes: Iterable[str],
+        readers: Mapping[str, Callable[[], Split]],
+        kind: str,
+        notes: Sequence[str] = (),
+        *,
+        folder: str | None,
+        looked_at: Collection[str] = (),
+    ) -> None:
+        """`folder` holds all its files. It is None for a COCO JSON file, which may be one split of several.
+
+        `looked_at` has the paths that opening it has looked at, and grows as its splits are read.
+        """
+        super().__init__(origin, classes, readers, kind, notes)
+        self.folder, self.looked_at = folder, looked_at
+        self.splits_read: dict[str, Split] = {}
+
+    def read(self, name: str) -> Split:
+        if (own_name := self.own_name(name)) not in self.splits_read:
+            self.splits_read[own_name] = super().read(own_name)
+        return self.splits_read[own_name]
+
+
+class Census(NamedTuple):
+    """What became of the files in a dataset's folder. A folder that is not entered counts as one."""
+
+    read: int
+    left_out: Counter[str]  # by reason
+    problems: list[Problem]  # for those that may have been meant as data, and that no split has reported
+
+
+def take_census(dataset: Dataset) -> Census | None:
+    """Reads every split. Gives None if one is refused, or if the dataset has no folder of its own."""
+    if not isinstance(dataset, FileDataset) or dataset.folder is None:
+        return None
+    try:
+        splits = [dataset.read(name) for name in dataset.split_names]
+    except UserError:
+        return None
+    images = {annotation.name for split in splits for annotation in split.annotations}
+    if not any(name.startswith(os.path.join(dataset.folder, "")) for name in images):
+        return None
+    reported = {problem.place: problem.kind for split in splits for problem in split.problems}
+    real_folder, json_files = functools.cache(os.path.realpath), itertools.count()
+    read, reasons, problems = 0, Counter[str](), list[Problem]()
+
+    def real(path: str) -> str:
+        folder, _, name = path.rpartition("/")
+        return f"{real_folder(folder)}/{name}"
+
+    @functools.cache
+    def used_through_links() -> set[str]:
+        return set(map(real, images.union(dataset.looked_at)))
+
+    def count(path: str, reason: str) -> None:
+        nonlocal read
+        is_file = reason not in (left_out.BROKEN_LINK, left_out.LOOPING_LINK, left_out.UNREADABLE_FOLDER)
+        if is_file and (path in images or path in dataset.looked_at or real(path) in used_through_links()):
+            read += 1
+            return
+        if path.endswith(".json") and next(json_files) < _MOST_JSON_FILES_OPENED and _is_result(path):
+            reason = left_out.OUR_OUTPUT
+        reasons[reported.get(path, reason)] += 1
+        if path not in reported and reason not in left_out.EXPECTED:
+            problems.append(Problem(reason, path))
+
+    walker = ForgivingWalker(keep_listings=False)
+    for path in walker.paths(to_path(dataset.folder), IMAGE_SUFFIXES | left_out.LABEL_SUFFIXES, report=count):
+        unused = left_out.IN_NO_SPLIT if suffix_of(path) in IMAGE_SUFFIXES else left_out.UNUSED_LABELS
+        count(path, left_out.refine(path.rpartition("/")[2], unused))
+    return Census(read, reasons, problems)
+
+
+def log_files_in_no_split(dataset: Dataset) -> None:
+    """Warns of what a run leaves out, beyond what its splits report. In a bucket, no further split is read for it."""
+    if not isinstance(dataset, FileDataset) or not hosts.is_first():
+        return
+    if is_remote(dataset.origin) and len(dataset.splits_read) < len(dataset.split_names):
+        return
+    if census := take_census(dataset):
+        log_problems(dataset.origin, census.problems)
+
+
+def _is_result(path: str) -> bool:
+    with contextlib.suppress(OSError):
+        return is_result(read_content(path, 0, HEAD_BYTES))
+    return False
