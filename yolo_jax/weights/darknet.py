@@ -18,6 +18,7 @@ from yolo_jax.weights.saved import Weights
 HEADER = struct.pack("<3iq", 0, 2, 5, 0)  # the version, and the number of images seen
 SHORT_HEADER_SIZE = 16  # before version 0.2, that number had four bytes
 KERNEL_AXES = (2, 3, 1, 0)  # from Darknet's (out, in, y, x)
+NOT_DOWNLOADED = "It may be a web page or a Git LFS pointer: download it again."
 
 
 def read_darknet_weights(content: bytes, path: epath.Path, spec: ModelSpec, *, partial: bool = False) -> Weights:
@@ -55,11 +56,17 @@ def encode_darknet_weights(weights: Weights) -> bytes:
     return b"".join(parts)
 
 
-def _floats(content: bytes, path: epath.Path) -> Float32[np.ndarray, "floats"]:
+def header_size(content: bytes, path: epath.Path) -> int:
+    """Refuses a file that doesn't start as Darknet's do. Its first bytes are enough."""
     major, minor, revision = struct.unpack_from("<3I", content.ljust(len(HEADER), b"\xff"))
     start = len(HEADER) if 10 * major + minor >= 2 and max(major, minor) < 1000 else SHORT_HEADER_SIZE
     if len(content) < start or max(major, minor, revision) > 2**16:
-        raise UserError(f"{path} is not Darknet weights. It may be a web page or a Git LFS pointer: download it again.")
+        raise UserError(f"{path} is not Darknet weights. {NOT_DOWNLOADED}")
+    return start
+
+
+def _floats(content: bytes, path: epath.Path) -> Float32[np.ndarray, "floats"]:
+    start = header_size(content, path)
     return np.frombuffer(content, "<f4", (len(content) - start) // 4, start)
 
 

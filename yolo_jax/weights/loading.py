@@ -4,13 +4,14 @@ import dataclasses
 import io
 import pickle
 import zipfile
-import zlib
 
 from etils import epath
 
 from yolo_jax.errors import UserError
 from yolo_jax.models import ModelSpec
+from yolo_jax.models.darknet.graph import MAX_SIDE
 from yolo_jax.storage import read_content, to_path
+from yolo_jax.weights.darknet import HEADER, NOT_DOWNLOADED, header_size
 from yolo_jax.weights.darknet_files import beside, has_darknet_name, read_cfg, read_darknet_model
 from yolo_jax.weights.published import by_name, fetch, find_published
 from yolo_jax.weights.saved import BEST_MODEL, DESCRIPTION, Weights, read_saved_model
@@ -18,6 +19,8 @@ from yolo_jax.weights.yolov5_pt import SUPPORTED, read_yolov5_pt
 
 OLD_PYTORCH = pickle.dumps(0x1950A86A20F9469CFC6C, protocol=2)  # its magic number
 KINDS = "Weights are a run's folder, a saved model, a .pt from YOLOv5 on PyTorch 1.6 or later, or Darknet's .weights."
+# Weights hardly compress, so a large archive that unpacks to many times its size holds something else.
+MOST_COMPRESSION, SMALL_ARCHIVE_BYTES = 20, 2**28
 
 
 def read_weights(
@@ -65,7 +68,8 @@ def _read(
     if _starts_with(path, OLD_PYTORCH):
         raise UserError(f"{path} is in the format of PyTorch before 1.6, as YOLOv5 1.0 and 2.0 were. {SUPPORTED}")
     if not (cfg or has_darknet_name(path)):
-        raise UserError(f"{path} is not a whole saved model or .pt. {KINDS}")
+        raise UserError(f"{path} is not a whole saved model or .pt. {NOT_DOWNLOADED} {KINDS}")
+    header_size(read_content(path, 0, len(HEADER)), path)  # Nobody should look for the cfg of a failed download.
     cfg = cfg or beside(path, ".cfg")
     if (spec := read_cfg(cfg) if cfg else assumed) is None:
         raise UserError(f"{path} has no cfg of its name beside it. Give the one that it was trained with: --cfg FILE.")
@@ -83,18 +87,24 @@ def _locate(source: epath.PathLike) -> epath.Path:
 
 def _read_archive(content: bytes, path: epath.Path) -> Weights:
     try:
-        is_ours = f"{DESCRIPTION}.npy" in zipfile.ZipFile(io.BytesIO(content)).namelist()
-        return (read_saved_model if is_ours else read_yolov5_pt)(content, path)
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        pickle.UnpicklingError,
-        EOFError,
-        LookupError,
-        AttributeError,
-        TypeError,
-        ValueError,
-    ) as error:
+        archive = zipfile.ZipFile(io.BytesIO(content))
+        unpacked = sum(entry.file_size for entry in archive.infolist())
+        if unpacked > max(MOST_COMPRESSION * len(content), SMALL_ARCHIVE_BYTES):
+            raise ValueError(f"its {len(content):,} bytes claim to unpack to {unpacked:,}")
+        weights = (read_saved_model if f"{DESCRIPTION}.npy" in archive.namelist() else read_yolov5_pt)(content, path)
+        _check_description(weights.spec)
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # zipfile, pickle and NumPy raise errors of nearly every kind for a damaged file.
         raise UserError(
             f"{path} is not a whole saved model or YOLOv5 .pt ({error}). If it was cut short, copy it again."
         ) from error
+    return weights
+
+
+def _check_description(spec: ModelSpec) -> None:
+    """The shapes of the weights vouch for the layers, but not for these values."""
+    if not (isinstance(spec.image_size, int) and 0 < spec.image_size <= MAX_SIDE):
+        raise ValueError(f"it states an image size of {spec.image_size}, and the limit is {MAX_SIDE}")
+    if not (1 / MAX_SIDE <= spec.aspect <= MAX_SIDE and 0 <= spec.epsilon < 1):
+        raise ValueError(f"it states an aspect ratio of {spec.aspect} and an epsilon of {spec.epsilon}")

@@ -3,6 +3,8 @@
 import dataclasses
 import io
 import json
+import math
+import zipfile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,12 +45,25 @@ def encode_model(weights: Weights) -> bytes:
 
 
 def read_saved_model(content: bytes, path: epath.Path) -> Weights:
-    arrays = dict(np.load(io.BytesIO(content), allow_pickle=False))
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        arrays = {entry.filename.removesuffix(".npy"): _read_array(archive, entry) for entry in archive.infolist()}
     description = json.loads(arrays.pop(DESCRIPTION).item())
     check_format_version(description.pop("format_version"), FORMAT_VERSION, path)
     description["architecture"] = validate(Model, description["architecture"], str(path))
     description["classes"] = tuple(description["classes"])
     return Weights(ModelSpec(**description), traverse_util.unflatten_dict(arrays, sep="/"))
+
+
+def _read_array(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> np.ndarray:
+    """NumPy would allocate whatever the array's header claims before it reads any of the values."""
+    with archive.open(entry) as file:
+        is_first_version = np.lib.format.read_magic(file) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+        shape, _, dtype = read_header(file)
+        if math.prod(shape) * max(dtype.itemsize, 1) > entry.file_size:
+            raise ValueError(f"{entry.filename} claims a shape of {shape}, and has {entry.file_size:,} bytes")
+        file.seek(0)
+        return np.lib.format.read_array(file, allow_pickle=False)
 
 
 def check_format_version(found: int, known: int, path: epath.Path) -> None:

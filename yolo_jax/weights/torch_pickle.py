@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import pickletools
 import zipfile
 from collections import OrderedDict
 from typing import Any
@@ -49,7 +50,8 @@ def read_torch_pickle(content: bytes) -> Any:
 class _Unpickler(pickle.Unpickler):
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self.archive, self.folder = archive, archive.namelist()[0].split("/")[0]
-        super().__init__(io.BytesIO(archive.read(f"{self.folder}/data.pkl")))
+        _check_claimed_sizes(pickled := archive.read(f"{self.folder}/data.pkl"))
+        super().__init__(io.BytesIO(pickled))
 
     def find_class(self, module: str, name: str) -> Any:
         match module, name:
@@ -64,6 +66,13 @@ class _Unpickler(pickle.Unpickler):
     def persistent_load(self, reference: tuple[Any, ...]) -> np.ndarray:
         _, storage_type, key, *_ = reference
         return np.frombuffer(self.archive.read(f"{self.folder}/data/{key}"), STORAGE_TYPES[storage_type.kind])
+
+
+def _check_claimed_sizes(pickled: bytes) -> None:
+    """The unpickler allocates whatever a length or a memo's index claims. `genops` refuses a length past the end."""
+    for opcode, argument, _ in pickletools.genops(pickled):
+        if opcode.name in ("PUT", "LONG_BINPUT", "FRAME") and argument > len(pickled):  # type: ignore[operator]
+            raise ValueError(f"its pickle of {len(pickled):,} bytes claims a size of {argument:,}")
 
 
 def _tensor(storage: np.ndarray, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: Any) -> np.ndarray:

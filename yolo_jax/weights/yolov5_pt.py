@@ -12,6 +12,7 @@ from yolo_jax.config import Model
 from yolo_jax.errors import UserError
 from yolo_jax.layers.pyramid import POOL_SIZES
 from yolo_jax.models import ModelSpec
+from yolo_jax.recipes import validate
 from yolo_jax.weights.saved import Weights
 from yolo_jax.weights.torch_pickle import Record, read_torch_pickle
 
@@ -95,13 +96,15 @@ def read_yolov5_pt(content: bytes, path: epath.Path) -> Weights:
         activation=_activation(list(blocks.values()), path),
     )
     names = model.state.get("names") or range(layers[-1].state["nc"])
+    if len(names) > len(arrays["params/head/bias0"]):
+        raise ValueError(f"it claims {len(names):,} classes, which is more than its head has outputs")
     match checkpoint:
         case {"opt": {"imgsz": int(image_size)}}:
             pass
         case _:
             image_size = 640
     spec = ModelSpec(
-        architecture,
+        validate(Model, architecture, str(path)),
         classes=tuple(str(names[index]) for index in range(len(names))),
         image_size=32 * math.ceil(image_size / 32),
         epsilon=_children(layers[1])["bn"].state["eps"],
@@ -171,7 +174,11 @@ def _children(module: Record) -> dict[str, Record]:
 
 
 def _tensor(module: Record, name: str) -> np.ndarray:
-    return {**module.state["_parameters"], **module.state["_buffers"]}[name].astype(np.float32)
+    tensor = {**module.state["_parameters"], **module.state["_buffers"]}[name]
+    start, end = np.lib.array_utils.byte_bounds(tensor)
+    if tensor.nbytes > end - start:  # Its strides repeat values, so a copy could be of any size.
+        raise ValueError(f"a {name} claims a shape of {tensor.shape}, and has {end - start:,} bytes")
+    return tensor.astype(np.float32)
 
 
 def _kernel(conv: Record) -> np.ndarray:

@@ -12,6 +12,10 @@ from yolo_jax.models.darknet.cfg import Section, read_sections
 from yolo_jax.models.decoding import AnchorDecoder
 
 MAX_SIDE = 8192
+# These limits are far above any real model. A cfg past them would exhaust the memory or never finish compiling.
+MOST_LAYERS, MOST_CHANNELS, MOST_WEIGHTS = 4096, 2**20, 2**30
+MOST_ENLARGEMENT = 4  # of a layer's sides over the image's
+KEY_LIMITS = dict.fromkeys(["size", "stride", "stride_x", "stride_y", "padding"], 256) | {"num": 1024}
 GREEDY_NMS_EXPONENT = 0.6  # Darknet's "greedynms" is DIoU-NMS, and doesn't read beta_nms
 DARKNET_ACTIVATIONS = [name for name in ACTIVATIONS if name not in ("silu", "hardswish")]
 
@@ -110,12 +114,14 @@ def read_graph(text: str, origin: str = "the model's cfg") -> Graph:
         raise net.error("channels", "is not supported. Images have 3 channels, or 1 if they are grey.")
     if max(image) > MAX_SIDE:
         raise net.error("width" if image.width > MAX_SIDE else "height", f"is over the limit of {MAX_SIDE}.")
+    if len(sections) > MOST_LAYERS:
+        raise UserError(f"{origin} has {len(sections):,} layers, which is over the limit of {MOST_LAYERS:,}.")
     layers: list[Layer] = []
     for section in sections:
         _check_support(section)
         layers.append(_read_layer(section, layers, image))
-        if min(layers[-1].shape) < 1:
-            raise section.error(None, "has nothing left of its input. Raise the width and height in [net].")
+        _check_shape(section, layers[-1].shape, image)
+    _check_weight_count(sections, layers, image)
 
     resize: Resize = "letterbox" if net.integer("letter_box", 0) else "stretch"
     ends = [index for index, layer in enumerate(layers) if layer.kind in OUTPUTS]
@@ -142,6 +148,32 @@ def _check_support(section: Section) -> None:
         value = section.number(key, neutral) if isinstance(neutral, int) else section.text(key, "")
         if key in section.options and value != neutral:
             raise section.error(key, "would change the model's output, and is not supported.")
+    for key, most in KEY_LIMITS.items():
+        if section.number(key, 0) > most:
+            raise section.error(key, f"is over the limit of {most:,}. Correct it.")
+
+
+def _check_shape(section: Section, shape: Shape, image: Shape) -> None:
+    if min(shape) < 1:
+        raise section.error(None, "has nothing left of its input. Raise the width and height in [net].")
+    if shape.channels > MOST_CHANNELS:
+        raise section.error(None, f"has {shape.channels:,} channels, over the limit of {MOST_CHANNELS:,}. Correct it.")
+    if max(shape[:2]) > MOST_ENLARGEMENT * max(image[:2]):
+        raise section.error(
+            None,
+            f"gives {shape}, which is over {MOST_ENLARGEMENT} times the input's size. Correct its stride or padding.",
+        )
+
+
+def _check_weight_count(sections: list[Section], layers: list[Layer], image: Shape) -> None:
+    total = 0
+    for section, layer, before in zip(sections, layers, [image, *(layer.shape for layer in layers)], strict=False):
+        if layer.kind == "convolutional":
+            total += layer.size**2 * before.channels // layer.groups * layer.shape.channels
+        if total > MOST_WEIGHTS:
+            raise section.error(
+                None, f"takes the model to {total:,} weights, over the limit of {MOST_WEIGHTS:,}. Correct its filters."
+            )
 
 
 def _read_layer(section: Section, layers: list[Layer], image: Shape) -> Layer:
