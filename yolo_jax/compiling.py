@@ -45,6 +45,11 @@ def asks_for_wide_vectors(xla_flags: str) -> bool:
     return bool(widths) and int(widths[-1]) > SAFE_VECTOR_BITS
 
 
+def to_host(outputs: Any) -> Any:
+    """Does `jax.device_get`, but raises an error if the memory ran out, where that aborts a process on a CPU."""
+    return jax.device_get(jax.block_until_ready(outputs) if jax.default_backend() == "cpu" else outputs)
+
+
 class Compiled:
     """A program's compilations, one for each shape and device. They are freed with this object."""
 
@@ -57,9 +62,9 @@ class Compiled:
         self._with_options = functools.cache(lambda **options: jax.jit(call, compiler_options=options))
 
     def run(self, *arguments: Any, wide_vectors: bool = False) -> Any:
-        """Calls the program with the compiler's options, which JAX takes only outside any other transformation."""
+        """Returns the outputs as NumPy arrays. JAX takes the compiler's options only outside other transformations."""
         refuse_forked_process()
-        return self._with_options(**compiler_options(wide_vectors=wide_vectors))(*arguments)
+        return to_host(self._with_options(**compiler_options(wide_vectors=wide_vectors))(*arguments))
 
     def nested(self, *arguments: Any) -> Any:
         """Calls the program in a way that also works inside the user's `jit` or `vmap`."""
