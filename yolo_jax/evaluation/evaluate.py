@@ -15,8 +15,7 @@ from yolo_jax.evaluation.coco import coco_metrics
 from yolo_jax.evaluation.density import limits_for
 from yolo_jax.evaluation.voc import voc_metrics
 from yolo_jax.inference import Classifier, Detector
-from yolo_jax.inference.inputs import Encoded
-from yolo_jax.threads import map_ahead
+from yolo_jax.inference.labelled import predict_labelled
 
 Watch = Callable[[Iterator[Any]], Iterable[Any]]
 
@@ -29,37 +28,36 @@ def evaluate(
     watch: Watch = iter,
     *,
     metric: Metric = "coco",
+    check: bool = True,
 ) -> dict[str, Any]:
     """Returns a detector's `metric`, or a classifier's accuracy. `config.EVALUATION` has the usual thresholds.
 
     For a split of crowded images, the detector's `max_boxes` is raised, unless you chose it. The results pass through
     `watch` as they come, which may show progress. Inside `hosts.together`, each host takes its share of the images.
+    Turn `check` off for a split whose images were checked before, so that their problems are not logged again.
     """
     check_scorable(split)
     model = with_room_for(model, split)
-    return score(model, split, predict_split(model, split, watch), metric)
+    return score(model, split, predict_split(model, split, watch, check=check), metric)
 
 
 def with_room_for(model: Detector | Classifier, split: Split) -> Detector | Classifier:
     """Returns a model whose `max_boxes` suits the split's most crowded image, unless the user chose that setting."""
-    current = model.settings.max_boxes
-    is_default = current in (EVALUATION.max_boxes, Inference.max_boxes) and not getattr(model, "chose_max_boxes", False)
-    if not (isinstance(model, Detector) and is_default and current < (needed := limits_for(split).max_boxes)):
+    if not isinstance(model, Detector) or model.chose_max_boxes:
+        return model
+    current, needed = model.settings.max_boxes, limits_for(split).max_boxes
+    if current not in (EVALUATION.max_boxes, Inference.max_boxes) or current >= needed:
         return model
     roomier = model.with_settings(dataclasses.replace(model.settings, max_boxes=needed))
     roomier.warn_at_limit = model.warn_at_limit
     return roomier
 
 
-def predict_split(model: Detector | Classifier, split: Split, watch: Watch = iter) -> list[Any]:
-    """A result for each image, with the split's labels: −1 for a class that it lacks."""
+def predict_split(model: Detector | Classifier, split: Split, watch: Watch = iter, *, check: bool = True) -> list[Any]:
+    """Returns a result for each image, with the split's labels: −1 for a class that it lacks."""
     to_data = match_classes(model.classes, split.classes, split.origin)
-
-    def read(index: int) -> Encoded:
-        return Encoded(split.annotations[index].name, split.read_image(index), split.annotations[index].size)
-
-    images = map_ahead(read, hosts.own_share(range(len(split))), split.readers)
-    own = [dataclasses.replace(each, labels=to_data[each.labels]) for each in watch(model.predict(images))]
+    predicted = watch(predict_labelled(model, split, check=check))
+    own = [dataclasses.replace(each, labels=to_data[each.labels], source=None) for each in predicted]
     step, results = math.ceil(IMAGES_IN_AN_EXCHANGE / hosts.count()), []
     for start in range(0, math.ceil(len(split) / hosts.count()), step):
         results += hosts.join_shares(own[start : start + step], f"{len(split)} images to score")

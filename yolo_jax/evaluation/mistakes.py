@@ -1,15 +1,18 @@
 """Which detections are right, wrong and missing, at an IoU of 0.5, and what follows from that."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from yolo_jax.data.example import Annotation, Split
+from yolo_jax.data.example import Split
 from yolo_jax.evaluation.coco import precision_at_recalls
 from yolo_jax.evaluation.matching import LEAST_OVERLAP, match_greedily, overlapping_pairs, truth_boxes
 from yolo_jax.inference import Found
+
+IMAGES_AT_ONCE = 128  # Matching many images together takes as many NumPy calls as matching one.
 
 
 class Judged(NamedTuple):
@@ -49,18 +52,31 @@ class Tradeoff(NamedTuple):
         return int(tied[len(tied) // 2])
 
 
-def judge(annotation: Annotation, found: Found) -> Judged:
-    """By COCO's rule: in order of score, a detection takes the free truth of its class that it overlaps most."""
-    every, ignored = truth_boxes(annotation, found), annotation.crowd | annotation.difficult
-    taken = _match(found.boxes, found.labels, every, annotation.labels, ignored, annotation.crowd)
-    kept = ~np.append(ignored, False)[taken] & (found.labels >= 0)
-    matches = np.append(np.cumsum(~ignored) - 1, -1).astype(np.int32)[taken]  # numbered among the truths that count
-    detections = (each[kept] for each in (found.boxes, found.labels, found.scores, matches))
-    return Judged(every[~ignored], annotation.labels[~ignored], *detections)
+class _Contest(NamedTuple):
+    """One image's boxes to match. Only boxes of the same group can match, and none of group −1 does."""
+
+    boxes: Float[np.ndarray, "n 4"]
+    groups: Int[np.ndarray, "n"]
+    truths: Float[np.ndarray, "m 4"]
+    truth_groups: Int[np.ndarray, "m"]
+    ignored: Bool[np.ndarray, "m"]
+    crowd: Bool[np.ndarray, "m"]
 
 
 def judge_all(split: Split, found: Sequence[Found]) -> list[Judged]:
-    return [judge(*pair) for pair in zip(split.annotations, found, strict=True)]
+    """By COCO's rule: in order of score, a detection takes the free truth of its class that it overlaps most."""
+    contests = [
+        _Contest(each.boxes, each.labels, truth_boxes(own, each), own.labels, own.crowd | own.difficult, own.crowd)
+        for own, each in zip(split.annotations, found, strict=True)
+    ]
+    judged = []
+    for contest, each, taken in zip(contests, found, _match(contests, len(split.classes)), strict=True):
+        counted = ~contest.ignored
+        kept = np.append(counted, True)[taken] & (each.labels >= 0)
+        matches = np.append(np.cumsum(counted) - 1, -1).astype(np.int32)[taken]  # numbered among the counted truths
+        detections = (column[kept] for column in (each.boxes, each.labels, each.scores, matches))
+        judged.append(Judged(contest.truths[counted], contest.truth_groups[counted], *detections))
+    return judged
 
 
 def precision_curves(images: Sequence[Judged]) -> dict[int, Float[np.ndarray, "101"]]:
@@ -91,11 +107,8 @@ def confusion(images: Sequence[Judged], classes: int) -> Int[np.ndarray, "classe
     A false alarm that lies on a missed truth is that truth, taken for another class.
     """
     counts = np.zeros((classes + 1, classes + 1), int)
-    for image in images:
-        matches, wrong = image.matches.copy(), image.false_alarms
-        # The false alarms and the missed truths make up one group, whatever their classes.
-        nothing = np.zeros(len(image.truths), bool)
-        matches[wrong] = _match(image.boxes[wrong], wrong[wrong], image.truths, image.misses, nothing, nothing)
+    for image, mistaken_for in zip(images, _match(map(_leftovers, images), 1), strict=True):
+        matches = np.where(image.false_alarms, mistaken_for, image.matches)
         np.add.at(counts, (np.append(image.truth_labels, classes)[matches], image.labels), 1)
         np.add.at(counts, (image.truth_labels[image._replace(matches=matches).misses], classes), 1)
     return counts
@@ -107,13 +120,23 @@ def _joined(images: Sequence[Judged]) -> tuple[Float[np.ndarray, "n"], Int[np.nd
     return scores, labels, matches >= 0
 
 
-def _match(
-    boxes: Float[np.ndarray, "n 4"],
-    groups: Int[np.ndarray, "n"],
-    truths: Float[np.ndarray, "m 4"],
-    truth_groups: Int[np.ndarray, "m"],
-    ignored: Bool[np.ndarray, "m"],
-    crowd: Bool[np.ndarray, "m"],
-) -> Int[np.ndarray, "n"]:
-    pairs = overlapping_pairs(boxes, groups, truths, truth_groups, crowd)
-    return match_greedily(pairs, groups, np.array([LEAST_OVERLAP]), ignored[:, None], crowd)[:, 0, 0]
+def _leftovers(image: Judged) -> _Contest:
+    """Puts the false alarms and the missed truths into one group, whatever their classes."""
+    groups, truth_groups = (np.where(is_left, 0, -1) for is_left in (image.false_alarms, image.misses))
+    neither = np.zeros(len(image.truths), bool)
+    return _Contest(image.boxes, groups, image.truths, truth_groups, ignored=neither, crowd=neither)
+
+
+def _match(contests: Iterable[_Contest], group_count: int) -> Iterator[Int[np.ndarray, "n"]]:
+    """Yields, for each image, the truth that each of its detections takes, or −1."""
+    remaining = iter(contests)
+    while batch := list(itertools.islice(remaining, IMAGES_AT_ONCE)):
+        every = _Contest(*map(np.concatenate, zip(*batch, strict=True)))
+        counts, truth_counts = np.array([(len(each.boxes), len(each.truths)) for each in batch]).T
+        offsets = group_count * np.arange(len(batch))
+        groups = np.where(every.groups < 0, -1, every.groups + offsets.repeat(counts))
+        truth_groups = np.where(every.truth_groups < 0, -2, every.truth_groups + offsets.repeat(truth_counts))
+        pairs = overlapping_pairs(every.boxes, groups, every.truths, truth_groups, every.crowd)
+        taken = match_greedily(pairs, groups, np.array([LEAST_OVERLAP]), every.ignored[:, None], every.crowd)[:, 0, 0]
+        earlier_truths = (np.cumsum(truth_counts) - truth_counts).repeat(counts)
+        yield from np.split(np.where(taken < 0, -1, taken - earlier_truths), np.cumsum(counts)[:-1])
