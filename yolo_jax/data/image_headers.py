@@ -1,6 +1,7 @@
 """Reads what an image file says about itself, without decoding its pixels."""
 
 import contextlib
+import functools
 import io
 import struct
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ SIGNATURE_BYTES = 16
 
 _PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "AVIF", "GIF", "PPM", "JPEG2000", "QOI", "PSD", "SUN")
 _ANIMATED_FORMATS = ("PNG", "WEBP", "AVIF", "GIF")  # The further images of an MPO JPEG are previews and depth maps.
-_HEIF_BRANDS = (b"ftypheic", b"ftypheix", b"ftypheim", b"ftypheis", b"ftypmif1")
+_HEIF_BRANDS = (b"ftypheic", b"ftypheix", b"ftypheim", b"ftypheis", b"ftypmif1", b"ftypmsf1")
 _TIFF_SIGNATURES = tuple(TiffImagePlugin.PREFIXES)
 _TIFF_MODES = {0: "L", 1: "L", 3: "P", 5: "CMYK"}  # by photometric interpretation
 _THUMBNAIL_OR_MASK = 0b101  # bits of a TIFF directory's NewSubfileType
@@ -37,6 +38,7 @@ class Header(NamedTuple):
     reader: Any  # Pillow's or libheif's image, or a TIFF's directory
     animated: bool = False
     position: int = 0  # among all of a TIFF's directories
+    white_is_zero: bool = False  # as in some X-ray and scanner TIFFs
 
 
 def has_image_signature(start: bytes, name: str) -> bool:
@@ -110,17 +112,20 @@ def _heif_pages(encoded: bytes) -> Iterator[Header]:
 def _tiff_pages(encoded: bytes) -> Iterator[Header | None]:
     """Reads the directories themselves, since Pillow opens no image with colour in floats or with many bands."""
     file, seen = io.BytesIO(encoded), set()
-    is_big = encoded[2] == 43
-    start, count_bytes, entry_bytes, offset_bytes = (encoded[:16], 8, 20, 8) if is_big else (encoded[:8], 2, 12, 4)
+    if 43 in encoded[2:4]:  # Pillow recognises only a little-endian BigTIFF by itself.
+        start, count_bytes, entry_bytes, offset_bytes = b"II+\0" + encoded[4:16], 8, 20, 8
+    else:
+        start, count_bytes, entry_bytes, offset_bytes = encoded[:8], 2, 12, 4
+    new_directory = functools.partial(TiffImagePlugin.ImageFileDirectory_v2, start, prefix=encoded[:2])
     try:
-        offset = TiffImagePlugin.ImageFileDirectory_v2(start).next
+        offset = new_directory().next
         while offset and offset not in seen:
             file.seek(offset)
-            entries = int.from_bytes(file.read(count_bytes), "little" if start.startswith(b"II") else "big")
+            entries = int.from_bytes(file.read(count_bytes), "little" if encoded.startswith(b"II") else "big")
             if offset + count_bytes + entries * entry_bytes + offset_bytes > len(encoded) or len(seen) > MOST_PAGES:
                 raise EOFError
             file.seek(offset)
-            (tags := TiffImagePlugin.ImageFileDirectory_v2(start)).load(file)
+            (tags := new_directory()).load(file)
             if not tags.get(_Tag.NewSubfileType, 0) & _THUMBNAIL_OR_MASK:
                 yield _tiff_header(tags, len(seen))
             seen.add(offset)
@@ -132,5 +137,8 @@ def _tiff_pages(encoded: bytes) -> Iterator[Header | None]:
 def _tiff_header(tags: Any, position: int) -> Header:
     orientation = _valid_orientation(tags.get(_Tag.Orientation))
     size = _upright(int(tags[_Tag.ImageLength]), int(tags[_Tag.ImageWidth]), orientation)
-    mode = _TIFF_MODES.get(tags.get(_Tag.PhotometricInterpretation), "RGB")
-    return Header("TIFF", size, orientation, mode, _Tag.ExtraSamples in tags, tags, position=position)
+    interpretation = tags.get(_Tag.PhotometricInterpretation)
+    mode, transparent = _TIFF_MODES.get(interpretation, "RGB"), _Tag.ExtraSamples in tags
+    return Header(
+        "TIFF", size, orientation, mode, transparent, tags, False, position, white_is_zero=interpretation == 0
+    )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 from jaxtyping import Float, UInt8
-from PIL import Image
+from PIL import ExifTags, Image
 
 from yolo_jax.data.bit_depth import to_eight_bits
 from yolo_jax.data.image_decoders import Samples, decode_jpeg, decode_still, decode_unknown, pillow_samples
@@ -136,8 +136,11 @@ def _read_page(encoded: bytes, name: str, header: Header | None, input_side: int
     except MALFORMED as error:
         raise _unreadable(name, header) from error
     picture = from_samples(samples, 1 if header.format in ("TIFF", "HEIF") else header.orientation)
-    oddities = _oddities(header, is_deep=samples.dtype != np.uint8)
-    return Picture(picture.pixels, shrinkage, (*damage, *picture.warnings), oddities)
+    is_deep = samples.dtype != np.uint8
+    pixels = (
+        255 - picture.pixels if is_deep and header.white_is_zero else picture.pixels
+    )  # Decoders invert only 8 bits.
+    return Picture(pixels, shrinkage, (*damage, *picture.warnings), _oddities(header, is_deep=is_deep))
 
 
 def _animation(name: str, header: Header) -> Iterator[tuple[float, Picture]]:
@@ -191,5 +194,7 @@ def _oddities(header: Header, *, is_deep: bool) -> tuple[str, ...]:
 
 
 def _unreadable(name: str, header: Header | None) -> UserError:
+    if header and header.format == "TIFF" and (bands := header.reader.get(ExifTags.Base.SamplesPerPixel, 1)) > 4:
+        return UserError(f"{name}: not a readable image, as it has {bands} bands. Save three of them as RGB.")
     cause = f" This {header.format} file is damaged or cut short, or its encoding is not supported." if header else ""
     return UserError(f"{name}: not a readable image.{cause} Replace or remove the file.")

@@ -32,7 +32,7 @@ _NOT_VIDEOS = frozenset(
     | {"avisynth", "vapoursynth", "mlv", "tty", "bin", "xbin", "adf", "idf"}
 )
 _STREAMS = ("mpegts", "mpeg", "mpegvideo", "h264", "hevc")  # A sound capture may start between key frames.
-_ONLY_FRAMES = ("yuv4mpegpipe", "dv")  # Nothing follows the last frame.
+_DV_SEQUENCE_BYTES = 12_000  # Every DV frame is made of whole sequences.
 _STATING_LENGTH = ("flv", "mxf", "rm")  # FFmpeg estimates the others' length, or their structure shows a cut.
 _MISSING_SECONDS = 1  # before the end that a file states
 _TICK = Fraction(1, 90_000)
@@ -129,16 +129,21 @@ class _Decoding:
     def __init__(self, container: Any, stream: Any, file: _SharedFile) -> None:
         self._container, self._stream, self._file, self._kind = container, stream, file, container.format.name
         self._chain = Chain(self._kind, file.read_at, file.size)
+        if stream.codec_context.name == "h264":
+            stream.codec_context.thread_count = 1  # With a thread for each slice, it doesn't mark damaged frames.
         self._period = 1 / float(stream.guessed_rate or 25)
         self._number, self._time = -1, -self._period  # of the latest frame
         self._damaged_after: float | None = None  # the time of the last frame that came before any damage
+        self._is_frame_damaged = False
         self._suspect_until = -1  # Up to this frame, a gap in time means that packets were lost.
 
     def frames(self) -> Iterator[DecodedFrame]:
         import av
 
         converter, stream, start = av.video.reformatter.VideoReformatter(), self._stream, None
+        count = 0
         for frame in self._decoded():
+            count += 1
             # An AVI's frames are stamped in the order of decoding.
             stamp = frame.dts if self._kind == "avi" else frame.pts
             moment = None if stamp is None else float(stamp * stream.time_base)
@@ -148,9 +153,11 @@ class _Decoding:
             pixels, aspect = _upright(picture.pixels, stream.sample_aspect_ratio or Fraction(1), frame)
             warnings = (*picture.warnings, DAMAGED_FRAME) if frame.is_corrupt else picture.warnings
             yield DecodedFrame(self._number, self._time, pixels, aspect, warnings)
-        if self._number < 0:
+        if not count:
             raise UserError(f"{self._file.name}: this video has no readable frames. Replace or remove the file.")
-        if self._damaged_after is not None:
+        # Some cameras pad an AVI carelessly. That is harmless if all the frames that it states are there.
+        is_complete = self._kind == "avi" and 0 < stream.frames <= count and not self._is_frame_damaged
+        if self._damaged_after is not None and not is_complete:
             raise UserError(
                 f"{self._file.name} is damaged or cut short after {self._damaged_after:.1f} s. From there on, frames "
                 "may be missing, garbled or misnumbered. Copy the file again."
@@ -165,7 +172,8 @@ class _Decoding:
         self._number += 1 if self._damaged_after is None else steps
         self._time = time
 
-    def _note_damage(self) -> None:
+    def _note_damage(self, *, in_frame: bool = False) -> None:
+        self._is_frame_damaged |= in_frame
         if self._damaged_after is None:
             self._damaged_after = max(self._time, 0)
 
@@ -179,12 +187,12 @@ class _Decoding:
             except av.FFmpegError:
                 decoded = []
                 if not may_be_incomplete:
-                    self._note_damage()
+                    self._note_damage(in_frame=True)
             for frame in decoded:
                 if frame.is_corrupt and may_be_incomplete:
                     continue
                 if frame.is_corrupt:
-                    self._note_damage()
+                    self._note_damage(in_frame=True)
                 may_be_incomplete = False
                 yield frame
 
@@ -207,7 +215,7 @@ class _Decoding:
                 if packet.is_corrupt and self._kind == "mpegts":
                     self._suspect_until = self._number + 32
                 elif packet.is_corrupt or self._chain.breaks_before(position):
-                    self._note_damage()
+                    self._note_damage(in_frame=packet.is_corrupt)
                 yield packet
         except av.FFmpegError:
             self._note_damage()
@@ -218,8 +226,10 @@ class _Decoding:
             self._note_damage()
 
     def _ends_early(self, last_byte: int, last_second: float) -> bool:
-        if self._kind in _ONLY_FRAMES:
+        if self._kind == "yuv4mpegpipe":
             return last_byte < self._file.size
+        if self._kind == "dv":
+            return last_byte != self._file.size or self._file.size % _DV_SEQUENCE_BYTES != 0
         stated_seconds = (self._container.duration or 0) / 1e6
         return self._kind in _STATING_LENGTH and last_second + self._period + _MISSING_SECONDS < stated_seconds
 

@@ -87,9 +87,10 @@ def _avi(read: Read, size: int) -> Offsets:
     at = 0
     while (header := read(at, 8)).startswith(b"RIFF"):  # There is one for each GiB.
         length = int.from_bytes(header[4:], "little")
-        end, at = size if length in (0, 2**32 - 1) else at + 8 + length, at + 12
-        while at + 8 <= end:
-            _require(_FOUR_CHARACTERS.match(header := read(at, 8)))
+        # A live recording states no length, and some cameras state the whole file's.
+        end, at = size if length in (0, size, 2**32 - 1) else at + 8 + length, at + 12
+        while at < end:
+            _require(_FOUR_CHARACTERS.match(header := read(at, 8)) and len(header) == 8)
             length = int.from_bytes(header[4:], "little")
             yield (at := at + (12 if header.startswith(b"LIST") else 8 + length))
             at += at % 2
@@ -104,18 +105,51 @@ def _flv(read: Read, size: int) -> Offsets:
 
 
 def _asf(read: Read, size: int) -> Offsets:
-    """All packets have one length, and start with the same flags."""
     header = read(0, min(int.from_bytes(read(16, 8), "little"), size))
     properties = header[header.find(_ASF_FILE_PROPERTIES) :]
     packet_bytes, is_broadcast = int.from_bytes(properties[92:96], "little"), properties[88] & 1
     if is_broadcast or not packet_bytes:
         return
     first, end = len(header) + 50, len(header) + int.from_bytes(read(len(header) + 16, 8), "little")
-    flags = read(first, 1)[0] & 0x80
     for at in range(first, end - packet_bytes + 1, packet_bytes):
-        start = read(at, 3)
-        _require(start == b"\x82\0\0" if flags else any(start))
+        _require(_has_sound_payloads(read(at, packet_bytes)))
         yield at + packet_bytes
+
+
+def _has_sound_payloads(packet: bytes) -> bool:
+    """Each payload of an ASF packet starts with its stream's number, which is never 0. Flags give the fields' sizes."""
+
+    def field_bytes(flags: int, *shifts: int) -> int:
+        return sum((0, 1, 2, 4)[flags >> shift & 3] for shift in shifts)
+
+    at = 1 + (packet[0] & 15) if packet[0] & 0x80 else 0  # after the error correction data
+    packet_flags, payload_flags = packet[at], packet[at + 1]
+    at += 2 + field_bytes(packet_flags, 1, 3, 5) + 6
+    if not packet_flags & 1:  # It has a single payload.
+        return packet[at] & 0x7F != 0
+    count, length_bytes, at = packet[at] & 63, field_bytes(packet[at], 6), at + 1
+    for _ in range(count):
+        if not packet[at] & 0x7F:
+            return False
+        at += 1 + field_bytes(payload_flags, 2, 4)
+        for size in (field_bytes(payload_flags, 0), length_bytes):  # the replicated data, and then the payload
+            at += size + int.from_bytes(packet[at : at + size], "little")
+    return at <= len(packet)
+
+
+def _ivf(read: Read, size: int) -> Offsets:
+    at = int.from_bytes(read(6, 2), "little")
+    while at < size:
+        _require(any(header := read(at, 12)))
+        yield (at := at + 12 + int.from_bytes(header[:4], "little"))
+
+
+def _bare_stream(read: Read, size: int) -> Offsets:
+    """H.264 and HEVC without a container state no lengths, but their data never holds a long run of zeros."""
+    for at in range(0, size, 2**16):
+        hole = read(at, 2**16 + 64).find(bytes(64))
+        yield min(at + 2**16, size) if hole < 0 else at + hole
+        _require(hole < 0)
 
 
 def _ogg(read: Read, size: int) -> Offsets:
@@ -175,6 +209,9 @@ _WALKS: dict[str, Callable[[Read, int], Offsets]] = {
     "avi": _avi,
     "flv": _flv,
     "asf": _asf,
+    "ivf": _ivf,
+    "h264": _bare_stream,
+    "hevc": _bare_stream,
     "ogg": _ogg,
     "mxf": _mxf,
     "mpegts": _transport_stream,

@@ -11,7 +11,7 @@ from yolo_jax.data.fitting import Pixels
 from yolo_jax.data.frames import IN_MEMORY, Frame
 from yolo_jax.data.images import Picture, read_picture
 from yolo_jax.errors import UserError
-from yolo_jax.inference.addresses import Address, addresses
+from yolo_jax.inference.addresses import LIST_SUFFIXES, Address, addresses
 from yolo_jax.inference.from_files import fetch, images_at, numbered_images
 from yolo_jax.inference.from_memory import Kept, is_encoded, picture_of, take
 from yolo_jax.inference.sources import Decoded, Encoded, Source, Unreadable
@@ -34,7 +34,9 @@ def each_image(sources: Source | Iterable[Source]) -> Iterator[Any]:
             yield from _images_at_all(itertools.chain.from_iterable(map(_addresses_of, run)))
             continue
         for source in run:
-            if _is_path(source):
+            if _is_path(source) and os.path.isfile(source) and not os.fspath(source).lower().endswith(LIST_SUFFIXES):
+                yield from itertools.chain.from_iterable(map(images_at, _addresses_of(source)))
+            elif _is_path(source):
                 yield from _images_at_all(_addresses_of(source))
             elif isinstance(source, Encoded | Frame | Unreadable):
                 yield source
