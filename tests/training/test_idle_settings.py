@@ -98,7 +98,7 @@ def test_the_table_covers_every_setting():
 def test_a_recipes_own_values_are_never_refused(recipe):
     changes = [{}, {"optimiser.rate": 0.1, "optimiser.warmup_steps": 0}, {"optimiser.schedule": "cosine"}]
     if load_config(recipe).task == "detection":
-        changes += [{"augment.kind": "yolov5"}, {"loss.kind": "yolov5", "loss.box_update": "gradient"}]
+        changes += [{"augment.kind": "yolov5"}, {"loss.kind": "yolov5"}]
         changes += [{"task": "classification"}, {"augment.mosaic": 0, "augment.mixup": 0}]
     for change in changes:
         assert idle(load_config(recipe, change, data="mine", epochs=3, batch_size=2, image_size=96)) == []

@@ -90,7 +90,7 @@ def _thresholds(assigner: Assigner) -> dict[str, str]:
 
 
 def _composed(settings: Loss, run_images: int, parts: Mapping[str, Any], users_box_loss: bool) -> DetectionLoss:
-    if settings.box_update == "darknet" and (settings.kind != "yolov4" or settings.box != "ciou" or users_box_loss):
+    if (settings.kind, settings.box_update) == ("yolov4", "darknet") and (settings.box != "ciou" or users_box_loss):
         raise UserError("Darknet's box update is for YOLOv4's loss with CIoU. Use --loss.box-update gradient.")
     shared: dict[str, Any] = {
         "box_loss": parts["box"],

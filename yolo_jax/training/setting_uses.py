@@ -181,9 +181,14 @@ _OF_LOSSES = (
         "this head already limits a box's sides. Choose another head",
     ),
     Use(
+        "loss.box_update loss.max_delta",
+        lambda run: run.loss == "yolov4",
+        "Darknet's box update is for YOLOv4's loss with CIoU. Add --loss.kind yolov4",
+    ),
+    Use(
         "loss.max_delta",
         lambda run: run.config.loss.box_update == "darknet",
-        "it limits Darknet's box update. Add --loss.box-update darknet to YOLOv4's loss",
+        "it limits Darknet's box update. Add --loss.box-update darknet",
     ),
     Use(
         "loss.object_weight loss.rescore",
