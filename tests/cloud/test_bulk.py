@@ -44,7 +44,7 @@ def test_only_what_is_new_changed_or_mended_is_done_again(predict, photos):
     for name in ("a/bad.png", "a/00.png", "b/new.png"):
         shutil.copy(photos / "b/01.png", photos / name)
     (photos / "a/02.png").unlink()
-    assert predict(photos.name)[:2] == (["00.png", *EVEN[2:], "bad.png", *ODD, "new.png"], 3)
+    assert predict(photos.name)[:2] == ([*EVEN, "bad.png", *ODD, "new.png"], 3)
     assert predict(photos)[1] == 0
     shutil.copy(photos / "b/01.png", "more.png")
     assert predict(photos, "more.png")[1] == 1

@@ -2,9 +2,12 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 import json
 import logging
+import posixpath
+import re
 import sqlite3
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,8 +16,10 @@ from etils import epath
 from tqdm import tqdm
 
 from yolo_jax import hosts
-from yolo_jax.bulk.labels import write_labels
-from yolo_jax.bulk.ledger import Ledger, key_of, whole_path
+from yolo_jax.bulk import contents
+from yolo_jax.bulk.description import REPLACED, RESULT_FILES, Description, earlier_sources
+from yolo_jax.bulk.labels import check_room_for_labels, write_labels
+from yolo_jax.bulk.ledger import Ledger, key_of
 from yolo_jax.bulk.parts import (
     PROGRESS,
     Entry,
@@ -25,19 +30,22 @@ from yolo_jax.bulk.parts import (
     write_lines,
 )
 from yolo_jax.bulk.pictures import Answer, drawing
-from yolo_jax.data.video import Frame
+from yolo_jax.bulk.resuming import Resumption
+from yolo_jax.data.frames import Frame
 from yolo_jax.errors import UserError
+from yolo_jax.forking import refuse_forked_process
 from yolo_jax.inference import Unreadable
-from yolo_jax.inference.addresses import Address, addresses
-from yolo_jax.inference.inputs import Source, images_at
+from yolo_jax.inference.addresses import Address, NoImages, addresses
+from yolo_jax.inference.inputs import Encoded, Source, numbered_images
 from yolo_jax.inference.predictor import Predictor
 from yolo_jax.report.detections import as_record
 from yolo_jax.stopping import StopRequest
-from yolo_jax.storage import Claim, absolute, digest, names_in, read_content, to_path
+from yolo_jax.storage import Claim, absolute, check_outputs, digest, names_in, to_path
+from yolo_jax.storage.output_kinds import DETECTION_LINES
+from yolo_jax.storage.outputs import DETECTIONS, JOB, PICTURES, check_writable, has_drawn_name
+from yolo_jax.storage.paths import move_file, real_path
 
 logger = logging.getLogger(__name__)
-
-RESULT, PICTURES, JOB = "detections.jsonl", "pictures", f"{PROGRESS}/job.json"
 
 
 def predict_to_folder(
@@ -51,30 +59,39 @@ def predict_to_folder(
     font: str | None = None,
     txt: bool = False,
 ) -> tuple[int, int]:
-    """Gives the counts of all the sources' images, and of the unreadable ones."""
+    """Returns the number of images in the sources, and the number of those that could not be read."""
+    refuse_forked_process()
     folder = to_path(out)
-    job = {"settings": model.identity(), "sources": [json.dumps([str(absolute(x)), split, data_dir]) for x in sources]}
+    job = Description(model.identity(), [json.dumps([str(absolute(x)), split, data_dir]) for x in sources])
     with contextlib.ExitStack() as cleanup:
         with hosts.together(), needing_temporary_space(sqlite3.Error):
-            hosts.agree(model.identity() | {"the list of sources": digest(job["sources"]), "draw": draw})
+            hosts.agree(job.settings | {"the list of sources": digest(job.sources), "draw": draw})
             if is_first := hosts.is_first():
-                _earlier_sources(folder, job)  # to refuse before a long listing
-                drawn = f"{absolute(folder / PICTURES)}/"
-                images = (each for source in sources for each in addresses(source, split, data_dir))
-                ledger = Ledger(each for each in images if not whole_path(each).startswith(drawn))
+                check_writable(folder / DETECTIONS)
+                earlier = earlier_sources(folder, job)  # to refuse before a long listing
+                earlier_parts = part_names(folder, job.mark)
+                ledger = Ledger(_listed(sources, split, data_dir, folder, is_new=earlier == []))
                 cleanup.callback(ledger.close)
-                if not ledger.count_existing():
+                damaged: list[str] = []
+                resumption = Resumption(ledger, read_parts(folder, earlier_parts, damaged), draw=draw)
+                if not ledger.count_existing() and (ledger.count_images() or not ledger.count_unlisted()):
                     raise UserError(f"{sources[0]}: no such file or folder, or none of its images. Check the path.")
-                _enter_earlier(ledger, folder, job, draw=draw)
+                if earlier is None or not set(earlier) <= set(job.sources):
+                    resumption.refuse_other_images(folder)
+                if txt:
+                    check_room_for_labels(folder, ledger, model.classes)
             claim = cleanup.enter_context(Claim(folder))
             if is_first:
-                claim.write(JOB, json.dumps(job).encode())
+                claim.write(JOB, job.encode())
+                _discard_damaged(claim, damaged)
+                resumption.store(claim, job.mark)
                 write_lines(claim, _left(claim), ledger.left())
-            left = hosts.gather(ledger.count_images() - ledger.count_done() if is_first else 0, "the images")[0]
-            parts, share = PartWriter(claim, _mark(job)), slice(hosts.index(), None, hosts.count())
+            plan = [ledger.count_images() - ledger.count_done(), resumption.turn + 1] if is_first else [0, 0]
+            left, turn = hosts.gather(plan, "the images")[0]
+            parts, share = PartWriter(claim, job.mark, str(hosts.index())), slice(hosts.index(), None, hosts.count())
         with StopRequest() as request, parts, (folder / _left(claim)).open("rb") as file:
-            own = map(json.loads, itertools.islice(file, share.start, None, share.step))
-            entries = request.watch(_predict(model, own, folder / PICTURES if draw else None, font))
+            own = (Address(*json.loads(line)) for line in itertools.islice(file, share.start, None, share.step))
+            entries = request.watch(_predict(model, own, turn, folder / PICTURES if draw else None, font))
             total, hidden = len(range(left)[share]), None if is_first else True
             with tqdm(total=total, unit=" images", disable=hidden, leave=False) as progress:
                 for entry in entries:
@@ -83,83 +100,90 @@ def predict_to_folder(
                     progress.update()
         with hosts.together(), needing_temporary_space(sqlite3.Error):
             hosts.gather(None, "the last image")
-            counts = _finish(ledger, claim, _mark(job)) if is_first else (0, 0)
+            counts = _finish(ledger, claim, job.mark) if is_first else (0, 0)
             if txt and is_first:
                 write_labels(claim, ledger, sources, model.classes)
             return hosts.gather(counts, "the result")[0]
 
 
-def _mark(job: dict[str, Any]) -> str:
-    """In the name of each part, so that those of a job that started at the same time are never taken for its own."""
-    return digest([json.dumps(job["settings"])])
+def _listed(
+    sources: Sequence[str], split: str | None, data_dir: str | None, folder: epath.Path, *, is_new: bool
+) -> Iterator[Address]:
+    """A job never reads its own pictures. Once it has begun, a source may become empty, as an inbox does."""
+    own_folder, real_folder = real_path(folder / PICTURES), functools.lru_cache(real_path)
+    for source in sources:
+        try:
+            for address in contents.with_dataset_stamps(addresses(source, split, data_dir)):
+                parent, name = posixpath.split(address.path)
+                if not (has_drawn_name(name) and real_folder(parent or ".") == own_folder):
+                    yield address
+                elif is_new:
+                    raise UserError(
+                        f"{address.path} has the name and the place of a picture that this job draws, so it would not "
+                        "be read. Choose another --out, or remove the pictures of the earlier job."
+                    )
+        except NoImages:
+            if is_new:
+                raise
+            logger.info("%s holds no images or videos now.", source)
 
 
-def _earlier_sources(folder: epath.Path, job: dict[str, Any]) -> list[str]:
-    """Of the last job in the folder, which must have had the same settings."""
-    try:
-        earlier = json.loads(read_content(folder / JOB))
-    except FileNotFoundError:
-        if RESULT in names_in(folder):
-            raise UserError(f"{folder / RESULT} exists, and is never overwritten. Choose a new --out.") from None
-        return []
-    before, now = earlier["settings"], job["settings"]
-    changed = [f"{name} was {old}, and is now {now.get(name)}" for name, old in before.items() if old != now.get(name)]
-    if changed and part_names(folder, _mark(earlier)):
-        raise UserError(
-            f"{folder} holds other results: {'; '.join(changed)}. Repeat its settings, or choose a new --out."
-        )
-    return earlier["sources"]
-
-
-def _enter_earlier(ledger: Ledger, folder: epath.Path, job: dict[str, Any], *, draw: bool) -> None:
-    """Images that could not be read are tried again. Those that have left a source's folder leave the result."""
-    may_drop = set(_earlier_sources(folder, job)) <= set(job["sources"])
-    for entry in read_parts(folder, part_names(folder, _mark(job))):
-        current = not entry.failed and entry.drawn >= draw
-        is_known = ledger.enter(entry, current=current)
-        if not (is_known or entry.failed or may_drop):
-            raise UserError(
-                f"{folder} holds results for other images, such as {json.loads(entry.line)['image']}. "
-                "Name those too, or choose a new --out."
-            )
-    ledger.drop_unfinished()
-    if done := ledger.count_done():
-        logger.info("%d of %d images are already done.", done, ledger.count_images())
+def _discard_damaged(claim: Claim, parts: Sequence[str]) -> None:
+    """An image that has been moved away can't be predicted again, so the files that hold its line are kept."""
+    if not parts:
+        return
+    logger.warning("%d files in %s are damaged, so their images are done again.", len(parts), claim.folder / PROGRESS)
+    for number, name in enumerate(RESULT_FILES):
+        kept = claim.folder / REPLACED / f"before-{claim.token}-{number}.jsonl"
+        if move_file(claim.folder / name, kept):
+            logger.warning("The earlier %s is kept as %s.", name, kept)
+    for name in parts:
+        (claim.folder / PROGRESS / name).unlink(missing_ok=True)
 
 
 def _predict(
-    model: Predictor[Any], addressed: Iterator[Any], pictures: epath.Path | None, font: str | None
+    model: Predictor[Any], own: Iterator[Address], turn: int, pictures: epath.Path | None, font: str | None
 ) -> Iterator[Entry]:
     waiting: collections.deque[Answer] = collections.deque()
 
     def images() -> Iterator[Source]:
-        for fields in addressed:
-            for number, image in enumerate(images_at(address := Address(*fields))):
-                frame = image if isinstance(image, Frame) else None
-                waiting.append(Answer(address, number, not frame or frame.is_last, frame if pictures else None))
-                yield image
+        stamp = None
+        for address, number, image in numbered_images(own):
+            checksum, is_last = None, not isinstance(image, Frame) or image.is_last
+            if isinstance(image, Encoded):
+                stamp, checksum = contents.evidence_of_image(address, image)
+            elif number == 0:
+                stamp = contents.looked_up_stamp(address) if isinstance(image, Frame) else address.stamp
+            if is_last and (number or isinstance(image, Frame)):
+                stamp, checksum = contents.evidence_after_frames(address, stamp)
+            to_draw = image if pictures and not isinstance(image, Unreadable) else None
+            waiting.append(Answer(address, number, is_last, stamp, checksum, to_draw))
+            yield image
 
     answers: Iterator[Answer] = (waiting.popleft()._replace(result=result) for result in model.try_predict(images()))
-    for address, frame, is_last, _, result in drawing(answers, pictures, font) if pictures else answers:
-        if failed := isinstance(result, Unreadable):
-            logger.warning("%s", result.error)
-        yield Entry(
-            key_of(address), address.stamp, bool(pictures), failed, json.dumps(as_record(result)), frame, is_last
-        )
+    for each in drawing(answers, pictures, font) if pictures else answers:
+        if failed := isinstance(each.result, Unreadable):
+            logger.warning("%s", each.result.error)
+        key, line = key_of(each.address), json.dumps(as_record(each.result))
+        yield Entry(key, each.stamp, each.is_drawn, failed, line, each.number, each.is_last, each.checksum, turn)
 
 
 def _finish(ledger: Ledger, claim: Claim, mark: str) -> tuple[int, int]:
-    for entry in read_parts(claim.folder, part_names(claim.folder, f"{mark}.{claim.token}")):
-        ledger.enter(entry)
-    ledger.drop_unfinished()
+    folder = claim.folder
+    ledger.enter_own(read_parts(folder, part_names(folder, f"{mark}.{claim.token}"), []), claim.token)
     if missing := ledger.count_images() - ledger.count_done():
-        raise UserError(f"The lines of {missing} images are gone from {claim.folder / PROGRESS}. Run this again.")
-    write_lines(claim, RESULT, (line for _, line in ledger.keyed_lines()))
-    lists = [name for name in names_in(claim.folder / PROGRESS) if name.endswith(".left")]
+        raise UserError(f"The lines of {missing} images are gone from {folder / PROGRESS}. Run this again.")
+    if replaced := sum(1 for _ in ledger.replaced_lines()):
+        check_outputs((folder / REPLACED / DETECTIONS, DETECTION_LINES))
+        write_lines(claim, f"{REPLACED}/{DETECTIONS}", (line for _, line in ledger.replaced_lines()))
+        logger.info("%d lines of images that have since changed: %s", replaced, folder / REPLACED / DETECTIONS)
+    write_lines(claim, DETECTIONS, ledger.result_lines())
+    lists = [name for name in names_in(folder / PROGRESS) if re.fullmatch(r"[0-9a-f]{12}\.left", name)]
     claim.check()
     for name in lists:
-        (claim.folder / PROGRESS / name).unlink(missing_ok=True)
-    logger.info("%d images: %s", ledger.count_images(), claim.folder / RESULT)
+        (folder / PROGRESS / name).unlink(missing_ok=True)
+    kept = f", and {count} that are no longer in the sources" if (count := ledger.count_unlisted()) else ""
+    logger.info("%d images%s: %s", ledger.count_images(), kept, folder / DETECTIONS)
     return ledger.count_images(), ledger.count_failures()
 
 

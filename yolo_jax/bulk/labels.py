@@ -1,58 +1,135 @@
 """A job's detections as YOLO txt labels, for people to correct."""
 
+import collections
 import contextlib
+import enum
 import itertools
 import json
 import logging
 import os
 import posixpath
-import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from etils import epath
 
-from yolo_jax.bulk.ledger import Ledger
+from yolo_jax import hosts
+from yolo_jax.bulk.label_names import CLASSES, LabelFile, LabelNames
+from yolo_jax.bulk.ledger import Ledger, whole_path
 from yolo_jax.bulk.parts import PROGRESS, write_lines
 from yolo_jax.data.export import yolo_lines
-from yolo_jax.storage import Claim, is_remote, replace_file, to_path
+from yolo_jax.data.sources import open_dataset
+from yolo_jax.data.sources.files import Files
+from yolo_jax.errors import UserError
+from yolo_jax.storage import Claim, digest, is_remote, names_in, read_content, replace_file, to_path
 from yolo_jax.threads import map_ahead
 
 logger = logging.getLogger(__name__)
 
-LABELS, CLASSES = "labels", "classes.txt"
-GIVEN = f"{PROGRESS}/labels.jsonl"  # each image keeps its file's name when others are added
+LABELS = "labels"
+GIVEN = f"{PROGRESS}/labels.jsonl"
 WRITING_THREADS = 16
 
 
+class Outcome(enum.Enum):
+    """What became of a label file. The value is the warning for it, if there is one."""
+
+    CURRENT = ""
+    CORRECTED = "hold other labels, and were left so"
+    REMOVED = "have been removed, and were not written again"
+    OUTDATED = "were corrected for an image that has since changed, and were left so. Check them"
+
+
+def check_room_for_labels(folder: epath.Path, ledger: Ledger, classes: Sequence[str]) -> None:
+    """Among a dataset's labels, predictions would pass for ground truth, and its background images would get boxes."""
+    if (folder / GIVEN).exists():
+        return
+    remedy = "Predicted labels would be mixed with its own, so choose an --out outside it."
+    for path in Files().walk(folder / LABELS, {".txt"}):
+        if path.name != CLASSES or read_content(path).decode(errors="replace").split() != " ".join(classes).split():
+            raise UserError(f"{folder / LABELS} already holds labels, such as {path}. {remedy}")
+    if _labels_any_of(folder, ledger):
+        raise UserError(f"{folder} is a labelled dataset of these images. {remedy}")
+
+
 def write_labels(claim: Claim, ledger: Ledger, sources: Sequence[str], classes: Sequence[str]) -> None:
-    """The files lie as the images do below the folder that holds them all. One that exists may have been corrected."""
+    """The files lie as the images do below the folder that holds them all. Only the job's own text is replaced."""
+    folder, root = claim.folder / LABELS, None
+    named_folders = (_whole(each) for each in sources if to_path(each).is_dir())
+    image_folders = (posixpath.dirname(path) for _, path, _ in _images(ledger.listed_lines()))
+    for each in itertools.chain(named_folders, image_folders):
+        root = posixpath.commonpath([each, root or each])
+    starts_anew = not names_in(folder)
 
-    def write(named: tuple[str, str]) -> int:
-        path, content = claim.folder / LABELS / named[0], named[1].encode()
-        if path.exists():
-            return path.read_bytes() != content
-        replace_file(path, content)
-        return False
+    def renew(labelled: tuple[LabelFile, str]) -> tuple[LabelFile, Outcome]:
+        file, text = labelled
+        return _renew(folder, file._replace(written=None) if starts_anew else file, text)
 
-    root = None
-    folders = (_whole(each) for each in sources if to_path(each).is_dir())
-    for folder in itertools.chain(folders, (posixpath.dirname(path) for _, path, _ in _images(ledger))):
-        root = posixpath.commonpath([folder, root or folder])
-    with contextlib.closing(_Names(claim.folder / GIVEN)) as names:
-        for identity, path, record in _images(ledger):
-            names.give(identity, posixpath.relpath(path, root), record.get("frame"))
+    with contextlib.closing(LabelNames(claim.folder / GIVEN)) as names:
+        for identity, path, record in _images(ledger.listed_lines()):
+            names.give(identity, posixpath.relpath(path, root), record.get("frame"), lambda x: not ledger.has_image(x))
+        for identity, _, record in _images(ledger.replaced_lines()):
+            file, content = names.of(identity), _text(record).encode()
+            if file and not file.written and _read(folder / file.name) == content:  # the first release kept no digests
+                names.replace(file._replace(written=digest([content])))
         write_lines(claim, GIVEN, names.lines())
-        texts = ((names.of(identity), _text(record)) for identity, _, record in _images(ledger))
-        listed = CLASSES, "".join(f"{' '.join(name.splitlines())}\n" for name in classes)
-        if differing := sum(map_ahead(write, itertools.chain([listed], texts), WRITING_THREADS)):
-            logger.warning("%d files in %s hold other labels, and were left so.", differing, claim.folder / LABELS)
+
+        class_list = "".join(f"{' '.join(name.splitlines())}\n" for name in classes)
+        texts = ((identity, _text(record)) for identity, _, record in _images(ledger.listed_lines()))
+        files = ((file, text) for x, text in itertools.chain([("", class_list)], texts) if (file := names.of(x)))
+        counts, examples = collections.Counter[Outcome](), dict[Outcome, str]()
+        for file, outcome in map_ahead(renew, files, WRITING_THREADS):
+            names.replace(file)
+            counts[outcome] += 1
+            examples.setdefault(outcome, file.name)
+        # An image that is unreadable now, or a video that has become shorter, must not keep its old labels.
+        for file in [file for file in names.unused() if file.written and ledger.is_listed(file.key)]:
+            if digest([_read(folder / file.name) or b""]) == file.written:
+                (folder / file.name).unlink(missing_ok=True)
+                names.replace(file._replace(written=None))
+        write_lines(claim, GIVEN, names.lines())
+    for outcome, count in counts.items():
+        if outcome is not Outcome.CURRENT:
+            logger.warning("%d files in %s, such as %s, %s.", count, folder, examples[outcome], outcome.value)
 
 
-def _images(ledger: Ledger) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    """Each one's identity, whole path and record. One in a dataset lies below the dataset's folder."""
-    for key, line in ledger.keyed_lines():
+def _renew(folder: epath.Path, file: LabelFile, text: str) -> tuple[LabelFile, Outcome]:
+    content, present = text.encode(), _read(folder / file.name)
+    current = file._replace(written=digest([content]))
+    if present == content:
+        return current, Outcome.CURRENT
+    if present is None and current == file and file.identity:
+        return file, Outcome.REMOVED
+    if present is None or digest([present]) == file.written:
+        replace_file(folder / file.name, content)
+        return current, Outcome.CURRENT
+    return (current, Outcome.CORRECTED) if file.written in (None, current.written) else (file, Outcome.OUTDATED)
+
+
+def _read(path: epath.Path) -> bytes | None:
+    with contextlib.suppress(FileNotFoundError):
+        return read_content(path)
+    return None
+
+
+def _labels_any_of(folder: epath.Path, ledger: Ledger) -> bool:
+    """Tells whether the folder is a dataset with boxes, in any format, that has one of the job's images."""
+    if not ledger.lists_any_below(whole_path(str(folder))):
+        return False
+    try:
+        with hosts.alone():
+            dataset = open_dataset(str(folder))
+            annotations = [each for name in dataset.split_names for each in dataset.split(name).annotations]
+    except UserError:
+        return False
+    has_boxes = any(len(each.boxes) for each in annotations)
+    return has_boxes and any(ledger.is_listed(json.dumps(whole_path(each.name))) for each in annotations)
+
+
+def _images(lines: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """Gives each image's identity, whole path and record. An image in a dataset lies below the dataset's folder."""
+    for key, line in lines:
         if "error" not in (record := json.loads(line)):
             place = json.loads(key)
             path = place if isinstance(place, str) else f"{place[0]}/{posixpath.basename(record['image'])}"
@@ -67,37 +144,3 @@ def _text(record: dict[str, Any]) -> str:
     boxes = np.reshape(record["boxes"], (-1, 4)) / ([record["width"], record["height"]] * 2)
     has_area = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
     return yolo_lines(boxes[has_area], np.array(record["labels"], int)[has_area])
-
-
-class _Names:
-    """In a temporary database. They are compared as a disk without case would."""
-
-    def __init__(self, given: epath.Path) -> None:
-        self._database = sqlite3.connect("")
-        self._database.execute("CREATE TABLE names (identity PRIMARY KEY, folded UNIQUE, line)")
-        self._take("", CLASSES)
-        with contextlib.suppress(FileNotFoundError), given.open("rb") as file:
-            for line in file:
-                self._take(*json.loads(line))
-
-    def give(self, identity: str, path: str, frame: int | None) -> None:
-        """Of a.jpg and a.png, the second gets a.png.txt."""
-        ending = "" if frame is None else f"_{frame:06d}"
-        if not self.of(identity) and not self._take(identity, wanted := f"{posixpath.splitext(path)[0]}{ending}.txt"):
-            others = (f"{path}{ending}{f'-{count}' * (count > 1)}.txt" for count in itertools.count(1))
-            name = next(name for name in others if self._take(identity, name))
-            logger.warning("%s is taken, so the labels of %s are in %s.", wanted, path, name)
-
-    def of(self, identity: str) -> str:
-        found = self._database.execute("SELECT line FROM names WHERE identity = ?", (identity,)).fetchone()
-        return json.loads(found[0])[1] if found else ""
-
-    def lines(self) -> Iterator[str]:
-        return (line for (line,) in self._database.execute("SELECT line FROM names"))
-
-    def close(self) -> None:
-        self._database.close()
-
-    def _take(self, identity: str, name: str) -> bool:
-        row = identity, json.dumps(name.lower()), json.dumps([identity, name])
-        return bool(self._database.execute("INSERT OR IGNORE INTO names VALUES (?, ?, ?)", row).rowcount)

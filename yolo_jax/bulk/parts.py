@@ -3,39 +3,52 @@
 import contextlib
 import gzip
 import json
+import math
+import os
 import pathlib
 import tempfile
 import time
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Self
 
 from etils import epath
 
-from yolo_jax import hosts
 from yolo_jax.errors import UserError
 from yolo_jax.storage import Claim, is_remote, names_in, read_content
 from yolo_jax.threads import Writer, map_ahead
 
 PROGRESS, SUFFIX = ".progress", ".json.gz"
 LONGEST_WAIT, MOST_BYTES = 20, 4 * 2**20  # of a part
+COPIED_AFTER = 60  # seconds between a part's modification time and its change time
 
 
 class Entry(NamedTuple):
+    """One line of the result. Stored parts hold these fields by position, so a new one goes last, with a default."""
+
     key: str
     stamp: str | None
     drawn: bool
     failed: bool
     line: str
     frame: int = 0
-    is_last: bool = True  # of its image or video
+    is_last: bool = True  # of its image or video; only the last entry's other fields count
+    checksum: str | None = None  # of the content that was predicted
+    turn: int = 0  # it grows from run to run; the first release did not count
+    origin: str | None = None  # an entry with this has no line, and amends the earlier result that it names
+
+
+class Part(NamedTuple):
+    token: str  # of the run that wrote it
+    written: float  # when that was; it is looked up only for the first release's parts, which have no checksums
+    entries: list[Entry]
 
 
 class PartWriter:
     """A part holds a tenth of the time that the job has run, from 1 to 20 seconds."""
 
-    def __init__(self, claim: Claim, mark: str) -> None:
-        self._claim, self._writer, self._prefix = claim, Writer(), f"{PROGRESS}/{mark}.{claim.token}-{hosts.index()}"
+    def __init__(self, claim: Claim, mark: str, writer_name: str) -> None:
+        self._claim, self._writer, self._prefix = claim, Writer(), f"{PROGRESS}/{mark}.{claim.token}-{writer_name}"
         self._entries: list[Entry] = []
         self._began = self._written = time.monotonic()
         self._parts = self._bytes = 0
@@ -66,15 +79,31 @@ def part_names(folder: epath.Path, start: str) -> list[str]:
     return sorted(name for name in names_in(folder / PROGRESS) if name.startswith(start) and name.endswith(SUFFIX))
 
 
-def read_parts(folder: epath.Path, names: Iterable[str]) -> Iterator[Entry]:
-    """A damaged one gives nothing, so its images are done again."""
-    paths = (folder / PROGRESS / name for name in names)
-    for content in map_ahead(read_content, paths, 16 if is_remote(folder) else 1):
+def read_parts(folder: epath.Path, names: Sequence[str], damaged: list[str]) -> Iterator[Part]:
+    """The name of a part that can't be unpacked is added to `damaged`."""
+
+    def read(name: str) -> Part | None:
+        content = read_content(path := folder / PROGRESS / name)
         try:
-            entries = json.loads(gzip.decompress(content))
-        except (OSError, EOFError, ValueError, zlib.error):
-            continue
-        yield from map(Entry._make, entries)
+            entries = [Entry(*fields) for fields in json.loads(gzip.decompress(content))]
+        except (OSError, EOFError, ValueError, TypeError, zlib.error):
+            return None
+        token = name.partition(".")[2].partition("-")[0]
+        return Part(token, _written(path) if entries and entries[0].turn == 0 else 0, entries)
+
+    for name, part in zip(names, map_ahead(read, names, 16 if is_remote(folder) else 1), strict=True):
+        if part:
+            yield part
+        else:
+            damaged.append(name)
+
+
+def _written(path: epath.Path) -> float:
+    """If the job was copied with its times kept, then so were its images, and their change times say nothing."""
+    if is_remote(path):
+        return path.stat().mtime + 1  # epath rounds it down
+    status = os.stat(path)
+    return math.inf if status.st_ctime > status.st_mtime + COPIED_AFTER else status.st_ctime
 
 
 def write_lines(claim: Claim, name: str, lines: Iterable[str]) -> None:

@@ -5,6 +5,7 @@ import json
 
 from yolo_jax.cli.flags import add_data, add_detector, chosen_detector
 from yolo_jax.errors import UserError
+from yolo_jax.report.terminal import show
 
 MOST_ANCHORS, LONGEST_CURVE = 64, 15
 
@@ -26,8 +27,10 @@ def run(arguments: argparse.Namespace) -> None:
     from yolo_jax.data.sources import open_dataset
     from yolo_jax.ops.clustering import cluster_sizes, distinct_sizes, into_levels, measure_fit
     from yolo_jax.report.plots import save_clusters
-    from yolo_jax.storage import replace_file, to_path
+    from yolo_jax.storage import check_output_folder, replace_file, to_path
+    from yolo_jax.storage.output_kinds import ANCHORS
 
+    check_output_folder(out := to_path(arguments.out), ANCHORS)
     spec = chosen_detector(arguments)
     counts = [len(level) for level in spec.anchors]
     if arguments.count is not None:
@@ -43,12 +46,11 @@ def run(arguments: argparse.Namespace) -> None:
     curve = {each: measure_fit(sizes, anchors).mean_iou for each, anchors in clusters.items()}
     levels, fit = into_levels(clusters[k], counts), measure_fit(sizes, clusters[k])
 
-    out = to_path(arguments.out)
-    save_clusters(out / "anchors.png", sizes, clusters[k], current, curve)
     found = {"anchors": levels, **fit._asdict(), "mean_iou_by_k": curve}
-    replace_file(out / "anchors.json", f"{json.dumps(found)}\n".encode())
-    print(f"{split.origin}: {len(sizes)} boxes, in a {spec.resize} of {shape[0]} × {shape[1]} px")
+    replace_file(out / "anchors.json", f"{json.dumps(found)}\n".encode())  # first, as it marks the plot as ours
+    save_clusters(out / "anchors.png", sizes, clusters[k], current, curve)
+    show(f"{split.origin}: {len(sizes)} boxes, in a {spec.resize} of {shape[0]} × {shape[1]} px")
     if (distinct := len(distinct_sizes(sizes))) < k:
-        print(f"They have only {distinct} distinct sizes, so the other anchors are larger and smaller copies.")
-    print(f"The model's {len(current)} anchors: {measure_fit(sizes, current)}\nThese {k}: {fit}")
-    print(f"  --model.anchors '{json.dumps(levels)}'\nPlots: {out / 'anchors.png'}")
+        show(f"They have only {distinct} distinct sizes, so the other anchors are larger and smaller copies.")
+    show(f"The model's {len(current)} anchors: {measure_fit(sizes, current)}", f"These {k}: {fit}")
+    show(f"  --model.anchors '{json.dumps(levels)}'", f"Plots: {out / 'anchors.png'}")

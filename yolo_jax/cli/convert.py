@@ -4,6 +4,7 @@ import argparse
 
 from yolo_jax.cli.flags import add_data, add_weights
 from yolo_jax.errors import Refused, UserError
+from yolo_jax.report.terminal import show
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +30,12 @@ def _convert_data(arguments: argparse.Namespace) -> None:
     from yolo_jax.data.convert import write_tfds
     from yolo_jax.data.export import write_dataset
     from yolo_jax.data.sources import open_dataset
+    from yolo_jax.storage import to_path
+    from yolo_jax.storage.outputs import check_writable
 
+    if (out := to_path(arguments.out)).exists():  # refused here before the long survey
+        raise UserError(f"{out} already exists, and is never overwritten. Choose a new folder, or remove this one.")
+    check_writable(out)
     dataset = open_dataset(arguments.data, arguments.data_dir)
     names = [dataset.own_name(arguments.split)] if arguments.split else dataset.split_names
     splits = {name: dataset.split(name) for name in names}
@@ -39,22 +45,22 @@ def _convert_data(arguments: argparse.Namespace) -> None:
         write_tfds(splits, arguments.out)
     else:
         write_dataset(splits, arguments.out, arguments.format)
-    print(f"{arguments.out}: {', '.join(f'{len(split)} images in {name}' for name, split in splits.items())}")
+    show(f"{arguments.out}: {', '.join(f'{len(split)} images in {name}' for name, split in splits.items())}")
 
 
 def _convert_weights(arguments: argparse.Namespace) -> None:
-    from yolo_jax.storage import to_path
+    from yolo_jax.storage import check_new_output, to_path
     from yolo_jax.weights import read_weights, save_model
     from yolo_jax.weights.darknet_files import write_darknet_model
 
     out = to_path(arguments.out)
     if out.suffix not in (".weights", ".npz"):
         raise UserError(f"--out {out} names no format. End it in .weights for Darknet's, or in .npz for our own.")
+    if out.suffix == ".npz":
+        check_new_output(out)
     weights = read_weights(arguments.weights, arguments.cfg, arguments.names)
     if out.suffix == ".weights":
-        print(*write_darknet_model(out, weights), sep="\n")
-    elif out.exists():
-        raise UserError(f"{out} exists. Choose another --out, or remove it.")
+        show(*write_darknet_model(out, weights))
     else:
         save_model(out, weights)
-        print(out)
+        show(out)

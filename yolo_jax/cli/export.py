@@ -5,7 +5,7 @@ import typing
 
 from yolo_jax.cli.flags import add_settings, add_weights, given_settings
 from yolo_jax.config import Inference, Outputs
-from yolo_jax.errors import UserError
+from yolo_jax.report.terminal import show
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -23,12 +23,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from yolo_jax.export.writing import export_model, format_of
     from yolo_jax.inference import load
-    from yolo_jax.storage import to_path
+    from yolo_jax.storage import check_new_output, to_path
 
     format_of(out := to_path(arguments.out))
-    if out.exists():
-        raise UserError(f"{out} exists. Choose another --out, or remove it.")
+    check_new_output(out)
     model = load(arguments.weights, cfg=arguments.cfg, names=arguments.names, **given_settings(arguments, Inference))
     export_model(model, out, outputs=arguments.outputs)
     width, height = model.input_shape
-    print(f"{out}: takes RGB uint8 of (batch, {height}, {width}, 3), and gave the model's results.")
+    show(f"{out}: takes RGB uint8 of (batch, {height}, {width}, 3), and gave the model's results.")

@@ -10,6 +10,7 @@ from yolo_jax.cli.flags import add_data_dir, add_settings, add_weights, given_se
 from yolo_jax.cli.process import cache_compilations
 from yolo_jax.config import Inference
 from yolo_jax.errors import UserError
+from yolo_jax.report.terminal import show
 
 logger = logging.getLogger(__name__)
 
@@ -83,5 +84,5 @@ def _print_results(results: Iterable[Any]) -> tuple[int, int]:
             logger.warning("%s", result.error)
             unreadable += 1
         else:
-            print(summarise(result))
+            show(summarise(result))
     return images, unreadable

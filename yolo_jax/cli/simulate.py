@@ -6,6 +6,7 @@ import time
 from yolo_jax.cli.flags import add_loss_settings
 from yolo_jax.cli.process import cache_compilations, use_a_device_per_core
 from yolo_jax.errors import UserError
+from yolo_jax.report.terminal import show
 
 SHOWN_STEPS = (0, 20, 50, 200)
 MOST_CENTRES = 1_000_000
@@ -30,10 +31,12 @@ def run(arguments: argparse.Namespace) -> None:
     from yolo_jax.recipes import load_config
     from yolo_jax.research.simulation import landscape, simulate
     from yolo_jax.research.simulation_plots import DERIVATIVES, save_landscapes, save_simulations
-    from yolo_jax.storage import to_path
+    from yolo_jax.storage import check_output_folder, to_path
+    from yolo_jax.storage.output_kinds import SIMULATION
     from yolo_jax.training.loss_check import check_part
     from yolo_jax.training.plugin_files import load_parts
 
+    check_output_folder(out := to_path(arguments.out), SIMULATION)
     if not 1 <= arguments.centres <= MOST_CENTRES:
         raise UserError(f"--centres must be from 1 to {MOST_CENTRES}.")
     if "auto" in (names := [load_config(overrides={"loss.box": name}).loss.box for name in arguments.losses]):
@@ -43,14 +46,14 @@ def run(arguments: argparse.Namespace) -> None:
     )
     for name in sorted({*sources, *given_settings}):
         check_part("box", losses[name])
-    out = to_path(arguments.out)
 
     width, simulations = max(map(len, names)), {}
-    print(f"Mean error of {343 * arguments.centres:,} cases, after {', '.join(map(str, SHOWN_STEPS))} steps")
+    show(f"Mean error of {343 * arguments.centres:,} cases, after {', '.join(map(str, SHOWN_STEPS))} steps")
     for name, loss in losses.items():
         began, simulations[name] = time.perf_counter(), simulate(loss, arguments.centres)
         errors = "".join(f"{simulations[name].errors[step]:8.3f}" for step in SHOWN_STEPS)
-        print(f"{name:<{width}}{errors}   ({time.perf_counter() - began:.0f} s)", flush=True)
+        show(f"{name:<{width}}{errors}   ({time.perf_counter() - began:.0f} s)", flush=True)
+    landscapes = {name: landscape(loss) for name, loss in losses.items()}
     save_simulations(out / "simulation.png", simulations)
-    save_landscapes(out / "landscapes.png", {name: landscape(loss) for name, loss in losses.items()})
-    print(f"{DERIVATIVES}\nPlots: {out / 'simulation.png'}, {out / 'landscapes.png'}")
+    save_landscapes(out / "landscapes.png", landscapes)
+    show(*DERIVATIVES.splitlines(), f"Plots: {out / 'simulation.png'}, {out / 'landscapes.png'}")

@@ -18,6 +18,7 @@ from yolo_jax.data.shapes import generate_shapes
 from yolo_jax.errors import UserError
 from yolo_jax.export import stablehlo
 from yolo_jax.export.program import Program
+from yolo_jax.forking import refuse_forked_process
 from yolo_jax.inference import Detector
 from yolo_jax.inference.predictor import Predictor
 from yolo_jax.storage import read_content, replace_file, to_path
@@ -30,6 +31,7 @@ LEAST_PAIRED = 0.9  # of the detections: rounding may move a few across a thresh
 
 def export_model(model: Predictor[Any], out: epath.PathLike, *, outputs: Outputs = "detections") -> None:
     """Writes `NAME.onnx` or `NAME.stablehlo`, for any number of images at the model's `input_shape`."""
+    refuse_forked_process()
     path = to_path(out)
     form, precision = format_of(path), "float32" if model.settings.precision == "auto" else model.settings.precision
     settings = dataclasses.replace(model.settings, precision=precision, square=True)

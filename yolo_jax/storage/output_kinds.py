@@ -52,6 +52,7 @@ COCO_RESULTS = _starting_with(
 EVALUATION_PAGE = _starting_with(
     "a report of `eval`", r"\s*<!doctype html>.*Content-Security-Policy.*<title>Evaluation of "
 )
+DETECTION_LINES = _starting_with("the detections of `predict`", r'\{"image": ')
 NAMED_BY_USER = (INSPECTION, CONTACT_SHEET, SCORES, COCO_RESULTS, EVALUATION_PAGE)
 
 _PLOT = _starting_with("a plot", r".PNG.*Software\x00Matplotlib")

@@ -14,7 +14,7 @@ from etils import epath
 from yolo_jax.errors import UserError
 from yolo_jax.storage.buckets import is_remote
 from yolo_jax.storage.output_kinds import FOLDER_KINDS, HEAD_BYTES, NAMED_BY_USER, FileKind, FolderKind
-from yolo_jax.storage.paths import absolute, cannot_write, read_content, replace_file, to_path
+from yolo_jax.storage.paths import cannot_write, read_content, real_path, replace_file, to_path
 
 MARKER = ".yolo-jax"  # the empty file `.NAME.yolo-jax` tells a listing that we wrote NAME
 PICTURES, DETECTIONS, JOB = "pictures", "detections.jsonl", ".progress/job.json"  # in the folder of a bulk job
@@ -23,7 +23,7 @@ _NEED_NO_MARKER = (".json", ".html")  # no reader takes these for data without a
 _MEANINGFUL_WHEN_EMPTY = (".txt", ".xml", ".yaml", ".yml", ".names", ".data", ".list", ".lst")
 _FIXED_NAMES = frozenset(name for kind in FOLDER_KINDS for name in kind.files)
 _UUID_START = r"[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}"  # a UUID ends in 12 hexadecimal digits too
-_DRAWN_NAME = re.compile(rf".*(?<!{_UUID_START})-[0-9a-f]{{12}}\.(jpg|mp4)", re.DOTALL)
+_DRAWN_NAME = re.compile(rf".*(?<!{_UUID_START})-[0-9a-f]{{12}}((-\d{{6,}})?\.jpg|\.mp4)", re.DOTALL)
 
 
 def check_outputs(*outputs: tuple[epath.PathLike | None, FileKind]) -> None:
@@ -32,7 +32,7 @@ def check_outputs(*outputs: tuple[epath.PathLike | None, FileKind]) -> None:
     for typed, kind in outputs:
         if not typed or _is_stream(path := to_path(typed)):
             continue
-        if (place := absolute(path)) in places:
+        if (place := real_path(path)) in places:
             raise UserError(f"{path} is named for two outputs. Give each output a file of its own.")
         places.add(place)
         check_writable(path)
@@ -49,7 +49,7 @@ def write_output(typed: epath.PathLike, kind: FileKind, content: bytes | pathlib
     if _is_stream(path := to_path(typed)):
         return _write_stream(path, content)
     check_outputs((path, kind))  # the file may have appeared during the long work
-    path = absolute(path)
+    path = real_path(path)
     if path.suffix.lower() not in _NEED_NO_MARKER and "." in path.name[1:]:
         with contextlib.suppress(UserError):  # the name may leave no room for the marker's ending
             replace_file(path.with_name(f".{path.name}{MARKER}"), b"")
@@ -84,7 +84,7 @@ def check_writable(path: epath.Path) -> None:
         raise UserError(f"{path} is a link to a file that is not there. Remove the link, or name another file.")
     if os.path.exists(path) and not os.path.isfile(path):
         raise UserError(f"{path} is a folder or a device. Name a file to write.")
-    folder = next(each for each in absolute(path).parents if os.path.lexists(each))
+    folder = next(each for each in real_path(path).parents if os.path.lexists(each))
     if not os.path.isdir(folder):
         raise UserError(f"{path} can't be written, as {folder} is not a folder. Choose another place.")
     if not os.access(folder, os.W_OK | os.X_OK):

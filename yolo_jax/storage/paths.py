@@ -1,6 +1,7 @@
 """Reading and writing that mean the same on a disk and in a bucket."""
 
 import contextlib
+import http
 import io
 import os
 import pathlib
@@ -10,7 +11,7 @@ import uuid
 
 from etils import epath
 
-from yolo_jax.errors import UserError
+from yolo_jax.errors import BucketError, UserError
 from yolo_jax.storage import buckets
 from yolo_jax.storage.buckets import is_remote
 
@@ -31,6 +32,11 @@ def absolute(typed: epath.PathLike) -> epath.Path:
     return epath.Path("gs://" + posixpath.normpath(str(path)[len("gs://") :])) if is_remote(path) else path.resolve()
 
 
+def real_path(typed: epath.PathLike) -> epath.Path:
+    """Unlike `absolute`, this follows links."""
+    return absolute(typed) if is_remote(typed) else epath.Path(os.path.realpath(to_path(typed)))
+
+
 def names_in(folder: epath.Path) -> set[str]:
     """Empty if there is no such folder."""
     with (
@@ -44,9 +50,14 @@ def names_in(folder: epath.Path) -> set[str]:
 def read_content(path: epath.PathLike, start: int = 0, length: int | None = None) -> bytes:
     """From a bucket, in one request: epath's reading takes three."""
     if is_remote(path):
-        with buckets.naming(path):
-            span = {} if length is None else {"start": start, "end": start + length}
-            return buckets.client(path).cat_file(os.fspath(path), **span)
+        span = {} if length is None else {"start": start, "end": start + length}
+        try:
+            with buckets.naming(path):
+                return buckets.client(path).cat_file(os.fspath(path), **span)
+        except BucketError as error:
+            if getattr(error.__cause__, "code", None) == http.HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                return b""  # the object ends before `start`, or is empty
+            raise
     with open(path, "rb") as file:
         file.seek(start)
         return file.read(length)
@@ -70,6 +81,23 @@ def replace_file(path: epath.Path, content: bytes | pathlib.Path) -> None:
         with contextlib.suppress(OSError):
             partial.unlink()
         raise cannot_write(path, error) from error
+
+
+def move_file(source: epath.Path, target: epath.Path) -> bool:
+    """Moves one of our own files. Returns False if it is not there."""
+    if not source.exists():
+        return False
+    if is_remote(source):
+        with buckets.naming(source):
+            buckets.client(source).cp_file(os.fspath(source), os.fspath(target))
+            source.unlink(missing_ok=True)
+        return True
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(source, target)
+    except OSError as error:
+        raise cannot_write(target, error) from error
+    return True
 
 
 def cut_to_bytes(name: str, limit: int) -> str:

@@ -13,6 +13,7 @@ from yolo_jax.models import ModelSpec
 from yolo_jax.models.darknet.updating import updated_cfg
 from yolo_jax.recipes import is_recipe, load_config
 from yolo_jax.storage import replace_file, to_path
+from yolo_jax.storage.outputs import check_writable
 from yolo_jax.weights.darknet import encode_darknet_weights, read_darknet_weights
 from yolo_jax.weights.saved import Weights
 
@@ -85,6 +86,7 @@ def write_darknet_model(path: epath.Path, weights: Weights) -> list[epath.Path]:
         path.with_suffix(".names"): "".join(" ".join(name.splitlines()) + "\n" for name in spec.classes).encode(),
     }
     for each, content in contents.items():
+        check_writable(each)
         if each.exists() and each.read_bytes() != content:
             raise UserError(f"{each} exists. Choose another --out, or remove it.")
     for each, content in contents.items():
