@@ -14,6 +14,7 @@ from yolo_jax.scaling import resolve_auto
 from yolo_jax.text import Lines
 from yolo_jax.training.cfg_settings import settings_from_cfg
 from yolo_jax.training.losses import BuiltLoss
+from yolo_jax.training.origin import Origin, model_spec
 from yolo_jax.training.setting_uses import USES, Choices
 
 # A run would announce a technique that is not on, so this is refused even where a recipe states it.
@@ -55,6 +56,12 @@ def find_idle_settings(
             why = reason.format(name=name, value=value)
             objections.append(Objection(name, value, f"{_flag(name, value)} would do nothing: {why}{_reset(name)}."))
     return objections
+
+
+def find_idle_before_data(config: Config, origin: Origin, builder: str | None) -> list[Objection]:
+    """Lists those that can be told without opening the dataset, which may be slow. The loss's need its classes."""
+    spec = model_spec(config, ("first", "second"), origin, builder)
+    return [each for each in find_idle_settings(config, spec, origin.described) if not each.name.startswith("loss.")]
 
 
 def refuse(objections: Sequence[Objection], excused_by: Sequence[Config] = ()) -> None:
