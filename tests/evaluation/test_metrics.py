@@ -90,7 +90,7 @@ def test_random_cases_score_as_in_pycocotools(seed, most_objects, classes, monke
         boxes.append(every[:count]), labels.append(every_label[:count])
         rows = random.integers(len(every), size=[min(3 * count, 150), 5, 0, 120][image] if image < 4 else 2 * count)
         moved = every[rows] + 4 * random.integers(-1, 2, (len(rows), 4))
-        named = np.where(random.random(len(rows)) < 0.9, every_label[rows], random.integers(-1, classes + 1, len(rows)))
+        named = np.where(random.random(len(rows)) < 0.9, every_label[rows], random.integers(-1, classes + 2, len(rows)))
         results.append(make_found(moved.astype(float), random.random(len(rows)).round(1), named, 210, 210))
     flags = [[random.random(count) < 0.1 for count in counts] for _ in range(2)]
     split = make_split(np.zeros((len(counts), 210, 210, 3), np.uint8), boxes, labels, "abcde"[: classes + 1], *flags)

@@ -73,9 +73,15 @@ def _run(argv: Sequence[str], watched: bool) -> None:
         with log_to_terminal():
             COMMANDS[arguments.command].run(arguments)
     except SystemExit:  # after --help
-        sys.stdout.flush()
+        _flush_output()
         raise
-    sys.stdout.flush()  # At the exit, a closed pipe or a full disk could no longer be reported.
+    _flush_output()
+
+
+def _flush_output() -> None:
+    """At the exit, a closed pipe or a full disk could no longer be handled."""
+    if sys.stdout:
+        sys.stdout.flush()
 
 
 def _report(message: str) -> None:

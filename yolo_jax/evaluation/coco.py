@@ -98,7 +98,7 @@ def _judge(
     boxes, scores, labels = _joined(found, "boxes", "scores", "labels")
     groups = _groups(found, len(truth_counts))
     kept = np.lexsort((-scores, groups))
-    kept = kept[labels[kept] >= 0]
+    kept = kept[(labels[kept] >= 0) & (labels[kept] < len(truth_counts))]
     ranks = ranks_in_groups(groups[kept])
     kept, ranks = kept[ranks < limit], ranks[ranks < limit]
     boxes, groups = boxes[kept].astype(float), groups[kept]
