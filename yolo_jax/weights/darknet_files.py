@@ -6,8 +6,8 @@ import re
 
 from etils import epath
 
+from yolo_jax.data.sources.descriptions import read_names
 from yolo_jax.data.sources.files import read_bytes
-from yolo_jax.data.sources.yolo_labels import read_names
 from yolo_jax.errors import UserError
 from yolo_jax.models import ModelSpec
 from yolo_jax.models.darknet.updating import updated_cfg
