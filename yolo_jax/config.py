@@ -3,7 +3,6 @@
 A setting's annotation holds its limits and its line of help. `yolo_jax.recipes` fills and validates them.
 """
 
-import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
@@ -22,6 +21,7 @@ BelowOne = Annotated[float, Interval(ge=0, lt=1)]
 ImageSize = Annotated[int, Interval(ge=32, le=8192), MultipleOf(32)]
 Place = Annotated[str, MinLen(1)]
 Precision = Literal["auto", "float32", "bfloat16"]
+Multiplier = Annotated[float, Interval(gt=0, le=10)]
 Factor = Annotated[float, Interval(ge=1, le=4)]
 Anchors = Annotated[tuple[Annotated[tuple[tuple[Positive, Positive], ...], MinLen(1)], ...], MinLen(1)]
 Task = Literal["detection", "classification"]
@@ -58,8 +58,8 @@ class Settings:
 @dataclass(frozen=True)
 class Model(Settings):
     family: Annotated[Literal[Family, "cfg"], "the architecture; cfg is --cfg's"] = "yolov5"
-    depth: Annotated[Positive, "multiplies the number of residual blocks"] = 0.33
-    width: Annotated[Positive, "multiplies the number of channels"] = 0.25
+    depth: Annotated[Multiplier, "multiplies the number of residual blocks"] = 0.33
+    width: Annotated[Multiplier, "multiplies the number of channels"] = 0.25
     anchors: Annotated[
         Anchors | Auto,
         "each level's [width, height] in pixels, finest first; auto: the weights' or the model's, or a refit",
@@ -329,5 +329,5 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
             if not isinstance(group.get(part), dict):
                 group[part] = {}
             group = group[part]
-        group[name] = str(value) if isinstance(value, os.PathLike) else value
+        group[name] = str(value) if hasattr(value, "__fspath__") else value
     return nested

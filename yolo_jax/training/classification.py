@@ -40,7 +40,7 @@ class ClassificationObjective(ImageObjective):
 
 class ClassificationTask(ImageTask):
     def score(self, weights: Weights, watch: Watch = iter) -> dict[str, float]:
-        metrics = evaluate(self._predictor(weights), self.validation, watch)
+        metrics = evaluate(self._predictor(weights), self.validation, watch, check=False)
         return {"top1": metrics["top1"], "top5": metrics["top5"], "fitness": metrics["top1"]}
 
     def _draw_sample(self, image: Any, targets: Any) -> Any:

@@ -10,6 +10,7 @@ from etils import epath
 from jaxtyping import Array, Float, Key
 
 from yolo_jax.augment import Canvases, Sample, augment, objects_seen
+from yolo_jax.compiling import to_host
 from yolo_jax.config import EVALUATION, Inference
 from yolo_jax.evaluation import evaluate
 from yolo_jax.evaluation.evaluate import Watch
@@ -69,7 +70,9 @@ class DetectionObjective(ImageObjective):
 class DetectionTask(ImageTask):
     def score(self, weights: Weights, watch: Watch = iter) -> dict[str, float]:
         settings = EVALUATION if self.config.model.nms == "auto" else dataclasses.replace(EVALUATION, nms=None)
-        metrics = evaluate(self._predictor(weights, settings), self.validation, watch, metric=self.config.metric)
+        metrics = evaluate(
+            self._predictor(weights, settings), self.validation, watch, metric=self.config.metric, check=False
+        )
         return {"ap": metrics["ap"], "ap50": metrics["ap50"], "fitness": 0.9 * metrics["ap"] + 0.1 * metrics["ap50"]}
 
     def draw_assignment(self, variables: dict[str, Any], loss_state: Any, path: epath.Path) -> None:
@@ -89,7 +92,7 @@ class DetectionTask(ImageTask):
             predicted = [found.gather(level)[1] for level, found in zip(levels, matches, strict=True)]  # type: ignore[arg-type]
             return levels, matches, predicted, unmatched(truths, matches)
 
-        save_assignment(path, *jax.tree.map(lambda x: x[0], (images, truths, *jax.device_get(assign(variables)))))
+        save_assignment(path, *jax.tree.map(lambda x: x[0], (images, truths, *to_host(assign(variables)))))
 
     def _draw_sample(self, image: Any, targets: Truths) -> Any:
         return draw_truths(image, targets, self.spec.classes)

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from etils import epath
 
-from yolo_jax.compiling import compiler_options
+from yolo_jax.compiling import compiler_options, to_host
 from yolo_jax.config import Config
 from yolo_jax.data.example import Split
 from yolo_jax.data.loader import Batch, Loader
@@ -50,7 +50,7 @@ class ImageTask(abc.ABC):
         samples, positions = jax.tree.map(lambda x: x[0, :MOST_PICTURES], (batch.samples, batch.positions))
         key = jax.random.fold_in(jax.random.key(self.config.seed), 0)
         prepare = jax.jit(partial(prepare_mini_batch, self.objective), compiler_options=compiler_options())
-        return jax.device_get(prepare(key, batch._replace(samples=samples, positions=positions), 0.0))
+        return to_host(prepare(key, batch._replace(samples=samples, positions=positions), 0.0))
 
     def draw_batch(self, path: epath.Path) -> None:
         samples = self.first_samples

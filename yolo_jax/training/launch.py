@@ -13,9 +13,11 @@ import jax
 from etils import epath
 
 from yolo_jax import hosts
+from yolo_jax.compiling import to_host
 from yolo_jax.config import Config
 from yolo_jax.data.classes import pair_classes
 from yolo_jax.data.inspection import check_before_training
+from yolo_jax.data.sources.file_dataset import log_files_in_no_split
 from yolo_jax.derived import as_asked
 from yolo_jax.errors import UserError
 from yolo_jax.evaluation.reliability import warn_if_too_small, warn_of_near_duplicates
@@ -138,8 +140,7 @@ class Run:
             record = hosts.from_first(self._own_record(folder) if hosts.is_first() else None)
             if record is None:
                 refuse([] if self._study else self.objections)
-                check_before_training(self._setup.data.training, self._setup.data.validation, self._setup.task.spec)
-                warn_of_near_duplicates(self._setup.data.training, self._setup.data.validation)
+                _check_data(self._setup)
             elif kept := self._understood(record).kept_values(self.config):
                 self._prepare([record], kept)
                 step = None
@@ -232,6 +233,13 @@ def _earlier_runs(config: Config) -> list[Record]:
     return [record for record in records if record.may_come_from(config)]
 
 
+def _check_data(setup: Setup) -> None:
+    data = setup.data
+    log_files_in_no_split(data.dataset)
+    check_before_training(data.training, data.validation, setup.task.spec)
+    warn_of_near_duplicates(data.training, data.validation)
+
+
 def _announce(setup: Setup, folder: epath.Path, template: TrainState, flops_per_pixel: float) -> None:
     task, devices, described = setup.task, setup.devices, setup.origin.described
     spec, loader = task.spec, task.loader
@@ -262,7 +270,7 @@ def _trace(setup: Setup) -> tuple[TrainState, float]:
 
 def _first_checkpoint(setup: Setup, keeper: Keeper) -> Checkpoint:
     keeper.add(run_folder.BATCH, setup.task.draw_batch)
-    state = jax.device_get(setup.first_state())
+    state = to_host(setup.first_state())
     return Checkpoint(state, state.average, History(starting_scores=_score_starting_weights(setup, state)))
 
 

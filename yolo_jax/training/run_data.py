@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 class RunData(NamedTuple):
+    dataset: Dataset
     training: Split
     validation: Split
     moves: list[Move]
@@ -42,7 +43,7 @@ def open_run_data(config: Config, earlier: Sequence[Record] = ()) -> RunData:
     training, validation = (
         dataclasses.replace(split, classes=given.training.classes) for split in dataset.for_training(moves)
     )
-    return RunData(training, validation, moves, record, fresh_moves)
+    return RunData(dataset, training, validation, moves, record, fresh_moves)
 
 
 def identify_data(training: Split, validation: Split, version: int) -> dict[str, str | None]:
@@ -60,10 +61,15 @@ def held_out_by(weights: epath.PathLike, dataset: Dataset) -> Split | None:
     folder = path.parent if path.name == BEST_MODEL else path
     if not folder.is_dir() or not (record := read_record(folder)):
         return None
-    given, moves = dataset.given_splits(), record.moves
+    if record.moves is not None and not any(move.use == "validation" for move in record.moves):
+        return None
+    try:
+        given, moves = dataset.given_splits(), record.moves
+    except UserError:  # No run can have been trained on this dataset.
+        return None
     if moves is None:
         _, moves = next(_earlier_moves(_with_names(given, record.config.names), [record]), (None, None))
-    if moves is None and dataset.origin.startswith(str(absolute(str(record.config.data)))):
+    if moves is None and given.validation is None and dataset.origin.startswith(str(absolute(str(record.config.data)))):
         raise UserError(
             f"{dataset.origin} has changed since {folder} was trained, and that run is too old to have a list of its "
             "held-out images. Score it on images that it has never seen."

@@ -15,7 +15,7 @@ from yolo_jax.data.loader import Loader, label_counts
 from yolo_jax.data.sampling import Sampler
 from yolo_jax.derived import as_asked, noting_derived, with_values
 from yolo_jax.errors import UserError
-from yolo_jax.evaluation.coco import warn_of_dense_images
+from yolo_jax.evaluation.density import log_raised_limits
 from yolo_jax.evaluation.evaluate import check_scorable
 from yolo_jax.losses import Assigner, BoxLoss, DetectionLoss
 from yolo_jax.models import ModelBuilder, build_model
@@ -27,7 +27,7 @@ from yolo_jax.training.detection import DetectionObjective, DetectionTask
 from yolo_jax.training.devices import AXIS, choose_devices, local_among
 from yolo_jax.training.freezing import frozen_parts
 from yolo_jax.training.identity import name_of
-from yolo_jax.training.idle_settings import Objection, find_idle_settings, refuse
+from yolo_jax.training.idle_settings import Objection, find_idle_before_data, find_idle_settings, refuse
 from yolo_jax.training.image_task import ImageTask
 from yolo_jax.training.loss_check import check_part
 from yolo_jax.training.losses import BuiltLoss, build_loss
@@ -98,11 +98,12 @@ def set_up(
     config = with_values(asked, kept or {})
     devices, origin = choose_devices(config.batch_size, jax.devices()), read_origin(config)
     check_early_end(config)
+    refuse(find_idle_before_data(asked, origin, model and name_of(model)), excused_by)
     weights, data = origin.weights, open_run_data(config, earlier)
     training, validation = data.training, data.validation
     check_scorable(validation)
-    if config.metric == "coco":
-        warn_of_dense_images(validation)
+    if config.task == "detection":
+        log_raised_limits(validation, config.metric)
 
     sampler = _sampler(config, training)
     spec = model_spec(config, training.classes, origin, model and name_of(model))

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from yolo_jax.compiling import to_host
 from yolo_jax.data.loader import Batch
 from yolo_jax.training.devices import Step, replicate
 from yolo_jax.training.step import Measurements, TrainState
@@ -39,11 +40,11 @@ class Updates:
     def read(self, *, leave: int = 0) -> Iterator[tuple[int, Measurements]]:
         """Those not yet read, after their numbers."""
         while len(self._unread) > leave:
-            yield self.done - len(self._unread) + 1, jax.device_get(self._unread.pop(0))
+            yield self.done - len(self._unread) + 1, to_host(self._unread.pop(0))
 
     def state(self) -> TrainState:
-        """A copy: on a CPU, `device_get` gives views of what the next step is to overwrite."""
-        return jax.tree.map(lambda x: x.copy(), jax.device_get(self._state))
+        """A copy: on a CPU, `to_host` gives views of what the next step is to overwrite."""
+        return jax.tree.map(lambda x: x.copy(), to_host(self._state))
 
     def close(self) -> None:
         self._fetcher.shutdown(wait=False)
