@@ -155,7 +155,7 @@ def _checksum(arrays: dict[str, Any], run: dict[str, Any]) -> int:
     checksum = zlib.crc32(json.dumps(run).encode())
     for path, array in jax.tree.leaves_with_path(arrays):
         checksum = zlib.crc32(jax.tree_util.keystr(path).encode(), checksum)
-        checksum = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8), checksum)
+        checksum = zlib.crc32(np.asarray(array).tobytes(), checksum)
     return checksum
 
 

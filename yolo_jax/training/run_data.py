@@ -69,14 +69,20 @@ def held_out_by(weights: epath.PathLike, dataset: Dataset) -> Split | None:
         return None
     if moves is None:
         _, moves = next(_earlier_moves(_with_names(given, record.config.names), [record]), (None, None))
-    if moves is None and given.validation is None and dataset.origin.startswith(str(absolute(str(record.config.data)))):
+    if moves is None and given.validation is None and _is_named_by(record.config, dataset):
         raise UserError(
             f"{dataset.origin} has changed since {folder} was trained, and that run is too old to have a list of its "
-            "held-out images. Score it on images that it has never seen."
+            "held-out images. Score it on images that it has never seen, or on all of these with --split train."
         )
     held = {int(move.checksum, 16) for move in moves or () if move.use == "validation"}
     positions = [index for index, each in enumerate(checksums_of(given.training).tolist()) if each in held]
     return as_held_out(given.training, positions) if positions else None
+
+
+def _is_named_by(config: Config, dataset: Dataset) -> bool:
+    """A dataset's origin is its data.yaml, also when its folder was named."""
+    origin, named = to_path(dataset.origin), absolute(str(config.data))
+    return named == origin or (named == origin.parent and origin.suffix in (".yaml", ".yml", ".data"))
 
 
 def _earlier_moves(given: GivenSplits, records: Sequence[Record]) -> Iterator[tuple[Record, list[Move]]]:

@@ -53,8 +53,8 @@ def choose_sides(split: Split) -> Sides:
         if not _has_both_sides(sides, labelled):  # All the images of one side have been removed from the dataset.
             sides = _extend(np.zeros_like(sides), groups, split, labelled, thumbnails)
         remembered |= {each: side for each, side in zip(checksums, sides.tolist(), strict=True) if side != Side.NEITHER}
-        kept = {"checksums": np.array([*remembered], np.uint64), "sides": np.array([*remembered.values()], np.int8)}
-        store_arrays(key, kept)
+        known, their_sides = np.array([*remembered], np.uint64), np.array([*remembered.values()], np.int8)
+        store_arrays(key, {"checksums": known, "sides": their_sides})
     return hosts.from_first(sides)
 
 
