@@ -6,12 +6,15 @@ import time
 from pathlib import Path
 
 import pytest
+from emulated_bucket import EmulatedBucket
+from jobs import Job
 
 from yolo_jax.data.sources import open_dataset
 from yolo_jax.data.sources.file_dataset import log_files_in_no_split, take_census
 from yolo_jax.data.sources.left_out import Tally
 from yolo_jax.inference.addresses import NoImages, addresses
 
+STORED_RUN = Path(__file__).parents[1] / "stored/1/run"
 ROW = "0 0.5 0.5 0.2 0.2"
 XML = (
     "<annotation><size><width>9</width><height>9</height></size><object><name>cat</name><bndbox><xmin>2</xmin>"
@@ -142,12 +145,43 @@ def test_a_dataset_reads_or_names_every_file(tmp_path, caplog, seed, kind):
     assert sum(int(message.split(": ")[1].split()[0]) for message in caplog.messages) == len(census.problems)
 
 
+def test_a_bucket_gives_what_a_disk_gives(tmp_path):
+    root = tmp_path / "set"
+    for number in range(24):  # more than a page of the listing
+        put(root / f"pets-{['train', 'val'][number % 2]}/{FOLDERS[number % 3]}/{number}.jpg", "image")
+    for name in ["pets-val/caf%C3%A9.txt", "pets-val/café.jpg", "pets-val/a.psd", "pets-val/.1.jpg", "README.md"]:
+        put(root / name, ROW)
+    shutil.copytree(STORED_RUN, root / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    put(root / "run/batch.jpg", "......JFIF")
+    script = """
+from yolo_jax.data.sources import open_dataset
+from yolo_jax.data.sources.file_dataset import take_census
+from yolo_jax.data.sources.left_out import Tally
+from yolo_jax.inference.addresses import addresses
+
+def look(root):
+    dataset, found = open_dataset(root), []
+    for split in map(dataset.read, dataset.split_names):
+        found += [[(each.name, len(each.boxes)) for each in split.annotations], split.problems]
+    for ending in ("", "/**/*.jpg", "/pets-v*"):
+        tally = Tally()
+        found += [sorted(each.path for each in addresses(root + ending, tally=tally)), sorted(tally.lines())]
+    return repr([*found, take_census(dataset)]).replace(root, "")
+
+there, here = look("gs://bucket/set"), look(sys.argv[3])
+assert there == here and "a.psd" in here and "batch.jpg" not in here and "café.jpg', 1" in here, (there, here)
+"""
+    with EmulatedBucket() as bucket:
+        bucket.put_folder("set", root)
+        Job("-c", script, root, environment=bucket.environment(tmp_path)).ends()
+
+
 def test_a_run_in_the_folder_is_no_input_and_gets_no_word(tmp_path, caplog):
     own = {put(tmp_path / name) for name in ("a.jpg", "mine/batch.jpg", "runs/1/b.jpg")}
     put(tmp_path / "classes.txt", "cat")
     for image in own:
         put(Path(image).with_suffix(".txt"), ROW)
-    shutil.copytree(Path(__file__).parents[1] / "stored/1/run", tmp_path / "runs/1", dirs_exist_ok=True)
+    shutil.copytree(STORED_RUN, tmp_path / "runs/1", dirs_exist_ok=True)
     put(tmp_path / "runs/1/batch.jpg", "......JFIF")
     dataset = open_dataset(tmp_path)
     assert {each.name for each in dataset.split("train").annotations} == own

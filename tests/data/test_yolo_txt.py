@@ -80,6 +80,8 @@ LAYOUTS = {
         "val.txt": '"data/obj_val_data/1.png"',
     },
     "yaml with a comment in a code page": pairs() | {"data.yaml": f"# 猫和狗\n{YAML}".encode("gbk")},
+    "yaml with tabs and no-break spaces": pairs()
+    | {"data.yaml": "train:\xa0images/train\nval: images/val\nnames:\n\t-\xa0cat\n\t- dog"},
     "yaml in utf-16": pairs() | {"data.yaml": YAML.encode("utf-16")},
     "yaml that repeats itself": pairs() | {"data.yaml": YAML * 2},
     "yaml that lists images": pairs()

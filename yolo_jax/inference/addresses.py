@@ -144,17 +144,17 @@ def _matching(pattern: str, report: Report) -> Iterator[Address]:
     # The walker expands `**`, as `glob` would follow links round a loop.
     deep = parts.index("**") if "**" in parts else len(parts)
     above, below = "/".join(parts[:deep] + [""] * (deep < len(parts))), "/".join(parts[deep:])
+    listing_of = functools.lru_cache(1)(lambda parent: walker.listing(epath.Path(parent)))
     for path in sorted(glob.glob(above or "./"), key=lambda path: path.split("/")):
-        parent, name = posixpath.split(path.rstrip("/"))
-        listing = walker.listing(epath.Path(parent)) if path != (start or "./") else None
+        parent, slash, name = path.rstrip("/").rpartition("/")
+        listing = listing_of(parent + slash) if path != (start or "./") else None
         # A hidden name matches only where the pattern has the dot.
         if listing and (reason := listing.passed_over.get(name)) and not name.startswith("."):
             report(path, reason)
-        elif listing and name in listing.links and leads_back(path, [parent or "."]):
+        elif listing and name in listing.links and leads_back(path, [parent + slash or "."]):
             report(path, left_out.LOOPING_LINK)
         elif not listing or name in listing.folders or name == "..":
-            inner = Walker(keep_listings=False, named=start or ".")  # so that `walker` keeps the parent's listing
-            yield from _images_below(path, inner, report, _matcher(path, below) if below else None)
+            yield from _images_below(path, walker, report, _matcher(path, below) if below else None)
         elif _is_media(path):
             yield from _unless_source_code(path, None, report)
         else:
@@ -164,17 +164,14 @@ def _matching(pattern: str, report: Report) -> Iterator[Address]:
 def _matcher(folder: str, pattern: str) -> Callable[[str], bool]:
     """Gives the test of whether a path below `folder`, or a folder on the way to it, matches the pattern."""
     parts = (part if part == "**" else re.sub(r"\*+", "*", part) for part in pattern.rstrip("/").split("/"))
-    matches = re.compile(glob_translate("/".join(parts))).match
+    whole = "/".join(parts)
+    matches = re.compile(f"{glob_translate(whole)}|{glob_translate(whole.removesuffix('/**') + '/**')}").match
     start = len(posixpath.join(epath.Path(folder), "").removeprefix("./"))
-    return lambda path: any(map(matches, _with_folders(path.removeprefix("./")[start:])))
-
-
-def _with_folders(path: str) -> Iterator[str]:
-    return (path[: end.start()] for end in re.finditer("/|$", path))
+    return lambda path: bool(matches(path.removeprefix("./"), start))
 
 
 def _is_media(path: str) -> bool:
-    return posixpath.splitext(path)[1].lower() in SUFFIXES
+    return left_out.suffix_of(path) in SUFFIXES
 
 
 def _listed(listing: str) -> Iterator[Address]:

@@ -5,7 +5,7 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from etils import epath
@@ -17,6 +17,7 @@ from yolo_jax.data.sources.cleaning import clean_class_name
 from yolo_jax.data.sources.dataset import Dataset, log_problems, split_role
 from yolo_jax.data.sources.files import IMAGE_FOLDERS, Files, read_bytes, split_of_files
 from yolo_jax.data.sources.left_out import as_problems
+from yolo_jax.data.sources.spelling import Spellings
 from yolo_jax.data.sources.split_folders import splits_of_folders
 from yolo_jax.errors import UserError
 from yolo_jax.storage import is_result
@@ -72,7 +73,11 @@ def looks_classified(root: epath.Path, files: Files) -> bool:
 def _named_like_images(root: epath.Path, suffix: str, files: Files) -> Iterator[epath.Path]:
     if candidates := list(files.entries(root, {suffix})):
         stems = {posixpath.splitext(name)[0] for _, name in files.entries(root, IMAGE_SUFFIXES)}
-        yield from (folder / name for folder, name in candidates if posixpath.splitext(name)[0] in stems)
+        spellings = cache(lambda: Spellings(stems))
+        for folder, name in candidates:
+            stem = posixpath.splitext(name)[0]
+            if stem in stems or posixpath.splitext(stem)[0] in stems or spellings().find(stem):
+                yield folder / name
 
 
 def _file_of_boxes(root: epath.Path, files: Files) -> epath.Path | None:

@@ -17,11 +17,11 @@ from yolo_jax.data.sources.cleaning import WrittenBox, clean_annotation, clean_c
 from yolo_jax.data.sources.dataset import split_role
 from yolo_jax.data.sources.file_dataset import FileDataset
 from yolo_jax.data.sources.files import Files, is_folder, labelled_extent, read_bytes, split_of_files
+from yolo_jax.data.sources.left_out import OTHER_COCO_TASKS
 from yolo_jax.data.sources.split_folders import group_by_split, note_on_other, splits_of_folders
 from yolo_jax.errors import UserError, map_or_refuse
 
 _LISTS = ("images", "annotations", "categories")
-_OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")  # in COCO's own download
 _EXPECTED = {
     "categories": "A category needs a whole-number or text id, and a name",
     "images": "An image needs an id, a file_name, and numbers as its width and height",
@@ -42,7 +42,7 @@ def open_file(path: epath.Path, files: Files) -> FileDataset:
 
 def open_folder(folder: epath.Path, files: Files) -> FileDataset | None:
     paths = list(files.walk(folder, {".json"}, depth=2))
-    paths = [path for path in paths if not path.name.startswith(_OTHER_TASKS)] or paths
+    paths = [path for path in paths if not path.name.startswith(OTHER_COCO_TASKS)] or paths
     documents = {path: document for path in paths if _is_coco(document := _parse(path, maybe_stray=True))}
     return _open(folder, documents, files) if documents else None
 

@@ -1,5 +1,6 @@
 """The files that describe a YOLO txt dataset: a data.yaml, a Darknet .data file, and a file of class names."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from yolo_jax.errors import UserError
 MOST_UNNAMED_CLASSES = 100_000
 DESCRIPTION_SUFFIXES = frozenset({".yaml", ".yml", ".data"})
 _NULLS = ("", "~", "null", "Null", "NULL", "None")
+# Editors indent with tabs, and text that is copied from a web page has no-break spaces. YAML allows neither there.
+_ODD_SPACES = re.compile(r"^[ \t\xa0]+|(?<=[:,-])\xa0+", re.MULTILINE)
 _KEYS = ("path", "nc", "names", "default", "kpt_shape")  # those that are read, besides the splits
 
 
@@ -132,7 +135,7 @@ def _source(node: yaml.Node) -> str:
 def _parse_yaml(path: epath.Path) -> dict[str, Any]:
     content = read_bytes(path, "YAML file")
     try:
-        settings = yaml.load(decode_leniently(content), _Loader)
+        settings = yaml.load(_ODD_SPACES.sub(lambda run: " " * len(run[0]), decode_leniently(content)), _Loader)
     except RecursionError:
         raise UserError(f"{path}: {TOO_DEEP}. Check the file.") from None
     except _RepeatedKey as error:
@@ -140,7 +143,8 @@ def _parse_yaml(path: epath.Path) -> dict[str, Any]:
     except yaml.YAMLError as error:
         if UNDECODED in decode_leniently(content):  # Another encoding is the likelier cause.
             decode_text(content, path)
-        raise UserError(f"{path}: not valid YAML ({' '.join(str(error).split())}). Correct it.") from error
+        cause = " ".join(str(error).split()).replace('in "<unicode string>", ', "at ")
+        raise UserError(f"{path}: not valid YAML ({cause}). Correct it.") from error
     return _decoded_where_read(settings, content, path) if isinstance(settings, dict) else {}
 
 

@@ -4,7 +4,8 @@ import contextlib
 import functools
 import itertools
 import os
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -13,11 +14,13 @@ from yolo_jax.data.example import Problem, Split
 from yolo_jax.data.images import IMAGE_SUFFIXES
 from yolo_jax.data.sources import left_out
 from yolo_jax.data.sources.dataset import Dataset, log_problems
-from yolo_jax.data.sources.walking import ForgivingWalker, suffix_of
+from yolo_jax.data.sources.walking import ForgivingWalker
 from yolo_jax.errors import UserError
 from yolo_jax.storage import is_remote, is_result, read_content, to_path
 from yolo_jax.storage.output_kinds import HEAD_BYTES
 
+# VOC's and COCO's own downloads come with the lists and labels of their other tasks.
+_OTHER_TASKS = re.compile(rf"/ImageSets/|/({'|'.join(left_out.OTHER_COCO_TASKS)})[^/]*\.json$")
 _MOST_JSON_FILES_OPENED = 100  # to see whether they are our own results
 
 
@@ -70,20 +73,29 @@ def take_census(dataset: Dataset) -> Census | None:
     real_folder, json_files = functools.cache(os.path.realpath), itertools.count()
     read, reasons, problems = 0, Counter[str](), list[Problem]()
 
-    def real(path: str) -> str:
-        folder, _, name = path.rpartition("/")
-        return f"{real_folder(folder)}/{name}"
-
     @functools.cache
-    def used_through_links() -> set[str]:
-        return set(map(real, images.union(dataset.looked_at)))
+    def ways_to_folders() -> dict[str, list[str]]:
+        """Links may give a folder several paths, of which the dataset uses one."""
+        ways = defaultdict(list)
+        for folder in {path.rpartition("/")[0] for path in itertools.chain(images, dataset.looked_at)}:
+            ways[real_folder(folder)].append(folder)
+        return ways
+
+    def is_used(path: str) -> bool:
+        if path in images or path in dataset.looked_at:
+            return True
+        folder, _, name = path.rpartition("/")
+        others = (f"{way}/{name}" for way in ways_to_folders().get(real_folder(folder), ()))
+        return any(other in images or other in dataset.looked_at for other in others)
 
     def count(path: str, reason: str) -> None:
         nonlocal read
         is_file = reason not in (left_out.BROKEN_LINK, left_out.LOOPING_LINK, left_out.UNREADABLE_FOLDER)
-        if is_file and (path in images or path in dataset.looked_at or real(path) in used_through_links()):
+        if is_file and is_used(path):
             read += 1
             return
+        if reason == left_out.UNUSED_LABELS:
+            reason = left_out.NOT_DATA if _OTHER_TASKS.search(path) else left_out.refine(os.path.basename(path), reason)
         if path.endswith(".json") and next(json_files) < _MOST_JSON_FILES_OPENED and _is_result(path):
             reason = left_out.OUR_OUTPUT
         reasons[reported.get(path, reason)] += 1
@@ -92,8 +104,7 @@ def take_census(dataset: Dataset) -> Census | None:
 
     walker = ForgivingWalker(keep_listings=False)
     for path in walker.paths(to_path(dataset.folder), IMAGE_SUFFIXES | left_out.LABEL_SUFFIXES, report=count):
-        unused = left_out.IN_NO_SPLIT if suffix_of(path) in IMAGE_SUFFIXES else left_out.UNUSED_LABELS
-        count(path, left_out.refine(path.rpartition("/")[2], unused))
+        count(path, left_out.IN_NO_SPLIT if left_out.suffix_of(path) in IMAGE_SUFFIXES else left_out.UNUSED_LABELS)
     return Census(read, reasons, problems)
 
 

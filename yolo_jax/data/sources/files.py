@@ -12,7 +12,7 @@ from etils import epath
 
 from yolo_jax.data.example import Annotation, Problem, Split
 from yolo_jax.data.images import upright_size
-from yolo_jax.data.limits import MOST_BYTES
+from yolo_jax.data.limits import check_file_size
 from yolo_jax.data.sources.dataset import split_role
 from yolo_jax.data.sources.spelling import RESPELLED, Spellings, words_in
 from yolo_jax.data.sources.stamps import note
@@ -140,11 +140,11 @@ def read_bytes(path: epath.PathLike, kind: str = "label file") -> bytes:
     """`kind` sets the limit on its size."""
     note(path)
     try:
-        if is_remote(path) or os.path.getsize(path) <= MOST_BYTES[kind]:
-            return read_content(path)
+        if not is_remote(path):
+            check_file_size(path, os.path.getsize(path), kind)
+        return read_content(path)
     except OSError as error:
         raise cannot_read(path, error) from error
-    raise UserError(f"{path}: past the limit of {MOST_BYTES[kind] // 2**20:,} MiB for a {kind}. Check it, or split it.")
 
 
 def read_all(paths: Sequence[str]) -> Iterator[bytes | UserError]:

@@ -1,6 +1,5 @@
 """The reasons why a file that is present is not read, and how such files are counted."""
 
-import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -20,10 +19,11 @@ UNUSED_LABELS = "label file or list that no split uses, left out"
 
 OUR_OUTPUT = "output of yolo-jax"
 HOUSEKEEPING = "file of an operating system or a tool"
-NOT_DATA = "document, program or model"
+NOT_DATA = "document, program, model or settings"
 EXPECTED = (OUR_OUTPUT, HOUSEKEEPING, NOT_DATA)  # Nobody means these as data, so they are counted with no warning.
 
 LABEL_SUFFIXES = frozenset({".txt", ".xml", ".json", ".yaml", ".yml", ".data", ".names", ".labels"})
+OTHER_COCO_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")  # starts of file names
 _SYSTEM_NAMES = frozenset(
     {"__MACOSX", "lost+found", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "Thumbs.db", "desktop.ini"}
     | {"__pycache__"}
@@ -33,12 +33,19 @@ _TOOL_FOLDER = re.compile(
     r"|fseventsd|TemporaryItems|AppleDouble)"
 )
 _HIDDEN_DATA = re.compile(r"\.(?!_).*\.(?!json$|ya?ml$|swp$|lock$)\w{2,4}")  # `._a.jpg` is macOS's, and no image
-_NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|copying|notice|citation|changelog)(\.\w+)?(\.txt)?|(detections|metrics|held_out)\.jsonl"
-    r"|events\.out\.tfevents\..*|.*\.(md|rst|html|py|ipynb|sh|log|cache|cfg|npz|pt|weights|onnx|stablehlo)",
-    re.IGNORECASE | re.DOTALL,
+_NOT_DATA_SUFFIXES = frozenset(
+    {".md", ".rst", ".html", ".py", ".ipynb", ".sh", ".log", ".cache", ".toml", ".yaml", ".yml", ".cfg", ".names"}
+    | {".data", ".npz", ".pt", ".weights", ".onnx", ".stablehlo"}
+)
+_NOT_DATA_NAMES = re.compile(
+    r"(readme|licen[cs]e|copying|notice|citation|changelog|requirements|labelmap)(\.\w+)?(\.txt)?"
+    r"|(detections|metrics|held_out)\.jsonl|events\.out\.tfevents\..*"
 )
 _MOST_SUFFIXES_SHOWN = 6
+
+
+def suffix_of(name: str) -> str:
+    return name[name.rfind(".") :].lower()
 
 
 def may_be_hidden(name: str) -> bool:
@@ -55,14 +62,16 @@ def for_name(name: str, *, is_folder: bool) -> str | None:
 
 def refine(name: str, reason: str) -> str:
     """Tells a README and its like from a file that may have been meant as data."""
-    return NOT_DATA if reason in (OTHER_KIND, UNUSED_LABELS) and _NOT_DATA.fullmatch(name) else reason
+    if reason not in (OTHER_KIND, UNUSED_LABELS):
+        return reason
+    return NOT_DATA if suffix_of(name) in _NOT_DATA_SUFFIXES or _NOT_DATA_NAMES.fullmatch(name.lower()) else reason
 
 
 def as_problems(problems: list[Problem]) -> Report:
     """Gives a Report for a dataset's folder of images, where label files are expected too."""
 
     def report(path: str, reason: str) -> None:
-        is_label_file = reason == OTHER_KIND and path[path.rfind(".") :].lower() in LABEL_SUFFIXES
+        is_label_file = reason == OTHER_KIND and suffix_of(path) in LABEL_SUFFIXES
         if not is_label_file and reason not in EXPECTED:
             problems.append(Problem(reason, path))
 
@@ -77,7 +86,8 @@ class Tally:
         self._first: dict[str, str] = {}
 
     def __call__(self, path: str, reason: str) -> None:
-        self.counts[reason][posixpath.splitext(path)[1].lower() or "no suffix"] += 1
+        suffix = suffix_of(path)
+        self.counts[reason][suffix if suffix[0] == "." and "/" not in suffix else "no suffix"] += 1
         self._first.setdefault(reason, path)
 
     def lines(self) -> list[str]:

@@ -14,8 +14,9 @@ from yolo_jax.data.example import Problem
 from yolo_jax.data.images import IMAGE_SUFFIXES
 from yolo_jax.data.sources.descriptions import Description, descriptions_in, is_names_file, read_description, read_names
 from yolo_jax.data.sources.files import IMAGE_FOLDERS, Files, is_folder, read_lines
+from yolo_jax.data.sources.left_out import suffix_of
+from yolo_jax.data.sources.spelling import folded
 from yolo_jax.data.sources.split_folders import splits_of_folders
-from yolo_jax.data.sources.walking import suffix_of
 from yolo_jax.errors import UserError
 
 
@@ -67,10 +68,10 @@ class Classes:
 
     def _positions(self, names: Sequence[str]) -> list[int]:
         exact = find_classes(names, self.names).tolist()
-        folded = find_classes([name.casefold() for name in names], [name.casefold() for name in self.names]).tolist()
+        alike = find_classes(list(map(folded, names)), list(map(folded, self.names))).tolist()
         return [
             number if list(self.names[number : number + 1]) == [name] else exact[number] if exact[number] >= 0 else near
-            for number, (name, near) in enumerate(zip(names, folded, strict=True))
+            for number, (name, near) in enumerate(zip(names, alike, strict=True))
         ]
 
     def _nearest_list(self, folders: Sequence[epath.Path]) -> ClassList | None:

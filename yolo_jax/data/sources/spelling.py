@@ -25,6 +25,11 @@ class Spellings:
         return alike[0] if len(alike) == 1 else None
 
 
+def folded(name: str) -> str:
+    """Gives the same text for class names that differ only in case, or in how their accents are composed."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
 def words_in(name: str) -> list[str]:
     """Gives train, images and 2 for "TrainImages_2"."""
     return [word.lower() for word in _WORD_BOUNDARY.split(name) if word]

@@ -2,11 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from etils import epath
 
+from yolo_jax.data.example import Problem
 from yolo_jax.data.sources.dataset import split_role
 from yolo_jax.data.sources.spelling import words_in
 
@@ -43,6 +44,16 @@ def group_by_split(
     if "" in groups:
         groups[OTHER if "train" in map(split_role, groups) else "train"] = groups.pop("")
     return dict(groups)
+
+
+def problems_by_split(
+    problems: Sequence[Problem], groups: Mapping[str, list[str]], root: epath.Path
+) -> Mapping[str, list[Problem]]:
+    """Gives each of the groups of `group_by_split` the problems that are in its folders."""
+    folders = {path[: path.rfind("/") + 1] for group in groups.values() for path in group} if problems else ()
+    by_place = {problem.place: problem for problem in problems}
+    places = group_by_split([*by_place, *folders], root)
+    return {name: [by_place[place] for place in places.get(name, ()) if place in by_place] for name in groups}
 
 
 def note_on_other(groups: Mapping[str, list[str]]) -> list[str]:

@@ -31,7 +31,7 @@ from yolo_jax.data.sources.files import (
 )
 from yolo_jax.data.sources.left_out import as_problems
 from yolo_jax.data.sources.spelling import RESPELLED, Spellings
-from yolo_jax.data.sources.split_folders import group_by_split, note_on_other
+from yolo_jax.data.sources.split_folders import group_by_split, note_on_other, problems_by_split
 from yolo_jax.data.sources.voc_images import LABEL_FOLDERS, ImageFinder
 from yolo_jax.errors import UserError, map_or_refuse
 from yolo_jax.storage import to_path
@@ -74,10 +74,13 @@ def open_folder(folder: epath.Path, files: Files) -> FileDataset | None:
             [f"ImageSets/Main lists only {listed} of its {len(labels)} XML files"] if 0 < listed < len(labels) else []
         )
     else:
+        passed_over: list[Problem] = []
+        list(files.entries(folder, IMAGE_SUFFIXES | {".xml"}, report=as_problems(passed_over)))
         groups = group_by_split(labels, folder)
         if len(groups) == 1:  # The XML files may share a folder, while their images are in train/ and val/.
             groups = max(groups, group_by_split(labels, folder, reader.images.found_elsewhere), key=len)
-        readers = {name: partial(reader.read_unlisted, name, paths) for name, paths in groups.items()}
+        problems = problems_by_split(passed_over, groups, folder)
+        readers = {name: partial(reader.read_unlisted, name, paths, problems[name]) for name, paths in groups.items()}
         notes = note_on_other(groups)
     return FileDataset(str(folder), classes, readers, "VOC", notes, folder=str(folder))
 
@@ -163,13 +166,11 @@ class _Reader:
         )
         return self._split(name, map_or_refuse(annotate, entries), problems, folders)
 
-    def read_unlisted(self, name: str, paths: Sequence[str]) -> Split:
-        problems: list[Problem] = []
+    def read_unlisted(self, name: str, paths: Sequence[str], passed_over: Sequence[Problem]) -> Split:
+        problems = list(passed_over)
         annotations = map_or_refuse(lambda path: self._annotation(path, problems), paths)
         folders = list(dict.fromkeys(map(posixpath.dirname, paths)))
         annotations += [self._background(image, problems) for image in self.images.unlabelled(paths)]
-        for folder in dict.fromkeys(posixpath.dirname(annotation.name) for annotation in annotations):
-            list(self.files.entries(to_path(folder), IMAGE_SUFFIXES, depth=0, report=as_problems(problems)))
         return self._split(name, annotations, problems, folders)
 
     def _split(self, name: str, annotations: list[Annotation], problems: list[Problem], folders: list[str]) -> Split:

@@ -14,7 +14,7 @@ from etils import epath
 
 from yolo_jax.data.images import IMAGE_SUFFIXES
 from yolo_jax.data.sources import left_out as reasons
-from yolo_jax.data.sources.left_out import Report
+from yolo_jax.data.sources.left_out import Report, suffix_of
 from yolo_jax.data.sources.stamps import note
 from yolo_jax.errors import UserError
 from yolo_jax.storage import buckets, is_remote, outputs_in
@@ -77,6 +77,7 @@ class Walker:
         stack = [(folder, listing, iter(listing.in_order))]
         while stack:
             parent, listing, names = stack[-1]
+            start = posixpath.join(parent, "")
             for name in names:
                 if name in listing.passed_over:
                     reason = listing.passed_over[name]
@@ -95,7 +96,7 @@ class Walker:
                 else:
                     reason = reasons.UNREADABLE_FOLDER
                 if report:
-                    report(posixpath.join(parent, name), reasons.refine(name, reason))
+                    report(start + name, reasons.refine(name, reason))
             else:
                 stack.pop()
 
@@ -148,10 +149,6 @@ def walk_objects(prefix: str, suffixes: Collection[str], report: Report) -> Iter
                 yield path, generation
             else:
                 report(path, reasons.refine(name, reasons.OTHER_KIND))
-
-
-def suffix_of(name: str) -> str:
-    return name[name.rfind(".") :].lower()
 
 
 def leads_back(link: epath.PathLike, entered: Iterable[epath.PathLike]) -> bool:

@@ -2,7 +2,7 @@
 
 import itertools
 import posixpath
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -14,10 +14,9 @@ from yolo_jax.data.sources.dataset import split_role
 from yolo_jax.data.sources.descriptions import DESCRIPTION_SUFFIXES, descriptions_in, is_names_file, read_description
 from yolo_jax.data.sources.file_dataset import FileDataset
 from yolo_jax.data.sources.files import Files, is_folder, read_bytes, read_lines, stem_of
-from yolo_jax.data.sources.left_out import as_problems
+from yolo_jax.data.sources.left_out import as_problems, suffix_of
 from yolo_jax.data.sources.numbering import Classes, class_lists_in
-from yolo_jax.data.sources.split_folders import group_by_split, note_on_other, splits_of_folders
-from yolo_jax.data.sources.walking import suffix_of
+from yolo_jax.data.sources.split_folders import group_by_split, note_on_other, problems_by_split, splits_of_folders
 from yolo_jax.data.sources.yolo_labels import read_split
 from yolo_jax.errors import UserError, map_or_refuse
 
@@ -61,6 +60,7 @@ def open_folder(folder: epath.Path, files: Files) -> FileDataset:
     described = [at / name for at, name in files.entries(folder, DESCRIPTION_SUFFIXES)]
     classes = Classes(_find_classes(folder, images, described, files), folder, files, None)
     groups = group_by_split(images, folder)
+    problems = problems_by_split(passed_over, groups, folder)
     lists = split_lists(folder, files, decorated=len(groups) < 2)
     readers: Readers = {
         name: partial(_read_entries, f"{folder} ({name})", entries, [folder], classes, files)
@@ -69,8 +69,7 @@ def open_folder(folder: epath.Path, files: Files) -> FileDataset:
     if listed := set(map(split_role, lists)):
         groups = {name: group for name, group in groups.items() if split_role(name) == "val" and "val" not in listed}
     for name, group in groups.items():
-        own = _among(passed_over, group) if len(groups) > 1 or listed else passed_over
-        readers[name] = partial(_read_images, f"{folder} ({name})", group, classes, files, own)
+        readers[name] = partial(_read_images, f"{folder} ({name})", group, classes, files, problems[name])
     if not readers:
         others = (
             f" It has {len(passed_over)} files that are not read, such as {passed_over[0].place}."
@@ -138,12 +137,6 @@ def _has_validation_split(path: epath.Path, files: Files) -> bool:
     except UserError:  # It may be any YAML file.
         return False
     return any(places.get("val", ())) and places["val"] != places.get("train")
-
-
-def _among(problems: Sequence[Problem], images: Collection[str]) -> list[Problem]:
-    """Gives the problems that are in a folder of these images."""
-    folders = {posixpath.dirname(image) for image in images} if problems else ()
-    return [problem for problem in problems if posixpath.dirname(problem.place) in folders]
 
 
 def _read_entries(
