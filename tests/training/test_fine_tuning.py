@@ -4,10 +4,19 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
-from samples import SMALL_CFG, NoNeck, ThreeConvs, assert_close, make_split, random_weights, three_convs
+from samples import (
+    SMALL_CFG,
+    NoNeck,
+    ThreeConvs,
+    assert_close,
+    make_split,
+    random_weights,
+    randomly_filled,
+    three_convs,
+)
 
 from yolo_jax.config import Inference, Loss, Model
-from yolo_jax.inference import Detector
+from yolo_jax.inference import Classifier, Detector
 from yolo_jax.losses import reduce_terms
 from yolo_jax.models import AnchorDecoder, Level, ModelSpec, Yolo, build_model
 from yolo_jax.models.yolov5 import STRIDES, decode_boxes
@@ -89,6 +98,15 @@ def test_a_shared_name_counts_only_if_the_weights_find_those_objects():
     assert knowledge(real, ["car", "cell"]) == Knowledge(new_share=0.5, unnamed_share=0.5)
     assert knowledge([[0, 30, 64, 31]], ["car"]) == Knowledge(new_share=1, unnamed_share=0)
     assert knowledge(real, ["cell"]) == Knowledge(new_share=1, unnamed_share=1)
+
+
+def test_a_classifiers_names_count_only_if_it_does_better_than_chance():
+    spec = ModelSpec(Model(), ("0", "1"), 64, builder="three_convs", task="classification")
+    old = randomly_filled(spec, three_convs)
+    (said,) = Classifier(old, model=three_convs).predict([IMAGE])
+    for label, new_share in zip(said.labels, (0, 1), strict=True):
+        split = make_split([IMAGE], [[0, 0, 64, 64]], [[label]], spec.classes)
+        assert assess_weights(old, spec, split, three_convs) == Knowledge(new_share, unnamed_share=0)
 
 
 def test_a_gain_of_zero_is_refused_where_it_would_leave_a_factor_untrained():

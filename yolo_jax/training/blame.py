@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Var, jaxpr_as_fun
 
+from yolo_jax.compiling import to_host
+
 
 def lines_behind_non_finite(function: Callable[..., Any], *arguments: Any) -> list[tuple[str, int]]:
     """The call stack, innermost first, of the operation where a result's NaN or infinity began.
@@ -17,9 +19,7 @@ def lines_behind_non_finite(function: Callable[..., Any], *arguments: Any) -> li
     makers = {value: step for step in program.eqns for value in step.outvars if _is_float(value)}
     every_value = program.jaxpr.replace(outvars=list(makers), debug_info=program.jaxpr.debug_info.with_unknown_names())
     values = jax.jit(jaxpr_as_fun(ClosedJaxpr(every_value, program.consts)))(*jax.tree.leaves(arguments))
-    spoiled = {
-        name for name, value in zip(makers, jax.device_get(values), strict=True) if not jnp.isfinite(value).all()
-    }
+    spoiled = {name for name, value in zip(makers, to_host(values), strict=True) if not jnp.isfinite(value).all()}
 
     origin, candidates = None, program.jaxpr.outvars
     while value := next((each for each in candidates if isinstance(each, Var) and each in spoiled), None):

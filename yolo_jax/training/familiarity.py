@@ -9,16 +9,17 @@ import logging
 import math
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool
 
 from yolo_jax import hosts
-from yolo_jax.config import EVALUATION
+from yolo_jax.config import EVALUATION, Inference
 from yolo_jax.data.example import Annotation, Split
 from yolo_jax.evaluation.matching import overlapping_pairs, truth_boxes
-from yolo_jax.inference import Detector, Found
-from yolo_jax.inference.inputs import Encoded
+from yolo_jax.inference import Classified, Classifier, Detector, Found
+from yolo_jax.inference.sources import Encoded
 from yolo_jax.models import ModelBuilder, build_model
 from yolo_jax.threads import map_ahead
+from yolo_jax.training.class_rows import Rows
 from yolo_jax.weights import Weights
 from yolo_jax.weights.shapes import shapes_of, variable_shapes
 
@@ -26,12 +27,11 @@ logger = logging.getLogger(__name__)
 
 SAMPLED_IMAGES = 32
 MIN_SCORE = 0.1  # of a detection that counts
-MIN_RECALL = 0.15
+MIN_RECALL = 0.15  # of a detector
+MIN_GAIN_OVER_CHANCE = 0.3  # of a classifier's top-1 accuracy, as a share of the way from chance to 1
 
 
-def is_familiar(
-    weights: Weights, training: Split, rows: Int[np.ndarray, "classes"], image_size: int, builder: ModelBuilder | None
-) -> bool:
+def is_familiar(weights: Weights, training: Split, rows: Rows, image_size: int, builder: ModelBuilder | None) -> bool:
     """Whether the weights' recall on a sample of the training images shows that they know the classes they share.
 
     `rows` gives each of the dataset's classes its position among the weights' classes, or −1.
@@ -40,42 +40,58 @@ def is_familiar(
     if variable_shapes(build_model(weights.spec, builder)) != shapes_of(weights.variables):
         return True  # They can't be run without the model that they were trained in, so the names have to do.
     labelled = [index for index, each in enumerate(training.annotations) if _is_shared(each, rows).any()]
-    sample = labelled[:: max(len(labelled) // SAMPLED_IMAGES, 1)][:SAMPLED_IMAGES]
-    if not sample:
+    if not labelled:
         return True
-
-    def read(index: int) -> Encoded:
-        annotation = training.annotations[index]
-        return Encoded(annotation.name, training.read_image(index), annotation.size)
-
-    # In float32, a run that resumes on other hardware gets the same answer.
-    stride = weights.spec.traits.stride
-    settings = dataclasses.replace(EVALUATION, image_size=stride * math.ceil(image_size / stride), precision="float32")
-    detector = Detector(weights, settings, builder)
-    detector.warn_at_limit = False
-    results = detector.try_predict(map_ahead(read, sample, training.readers))
-    recalled = [
-        is_recalled
-        for index, found in zip(sample, results, strict=True)
-        if isinstance(found, Found)  # The check before training names unreadable images.
-        for is_recalled in _recalled(training.annotations[index], found, rows)
-    ]
-    recall = hosts.gather(sum(recalled) / max(len(recalled), 1), "the recall of the pretrained weights")[0]
-    if recall < MIN_RECALL:
+    sample = np.unique(np.take(labelled, np.linspace(0, len(labelled) - 1, SAMPLED_IMAGES).astype(int))).tolist()
+    recall = _recall(_predictor(weights, image_size, builder), training, sample, rows)
+    recall = hosts.gather(recall, "the recall of the pretrained weights")[0]
+    needed = MIN_RECALL
+    if weights.spec.task == "classification":
+        chance = 1 / len(weights.spec.classes)
+        needed = chance + MIN_GAIN_OVER_CHANCE * (1 - chance)
+    if recall < needed:
         logger.info(
-            "The weights share class names with the data, but find only %.0f%% of those objects in %d training images. "
-            "They are fine-tuned as for new classes.",
+            "The weights share class names with the data, but recognise only %.0f%% of those objects in %d training "
+            "images. They are fine-tuned as for new classes.",
             *(100 * recall, len(sample)),
         )
-    return bool(recall >= MIN_RECALL)
+    return recall >= needed
 
 
-def _is_shared(annotation: Annotation, rows: Int[np.ndarray, "classes"]) -> Bool[np.ndarray, "boxes"]:
+def _predictor(weights: Weights, image_size: int, builder: ModelBuilder | None) -> Detector | Classifier:
+    """It runs in float32, so that a run that resumes on other hardware gets the same answer."""
+    stride = weights.spec.traits.stride
+    size = stride * math.ceil(image_size / stride)
+    if weights.spec.task == "classification":
+        return Classifier(weights, Inference(image_size=size, precision="float32"), builder)
+    detector = Detector(weights, dataclasses.replace(EVALUATION, image_size=size, precision="float32"), builder)
+    detector.warn_at_limit = False
+    return detector
+
+
+def _recall(predictor: Detector | Classifier, training: Split, sample: list[int], rows: Rows) -> float:
+    def read(index: int) -> Encoded:
+        annotation = training.annotations[index]
+        return Encoded(annotation.name, training.read_image(index), annotation.size, is_labelled=True)
+
+    results = predictor.try_predict(map_ahead(read, sample, training.readers))
+    recalled = [
+        bool(is_recalled)
+        for index, result in zip(sample, results, strict=True)
+        if isinstance(result, Found | Classified)  # The check before training names unreadable images.
+        for is_recalled in _recalled(training.annotations[index], result, rows)
+    ]
+    return sum(recalled) / max(len(recalled), 1)
+
+
+def _is_shared(annotation: Annotation, rows: Rows) -> Bool[np.ndarray, "boxes"]:
     return (rows[annotation.labels] >= 0) & ~annotation.crowd
 
 
-def _recalled(annotation: Annotation, found: Found, rows: Int[np.ndarray, "classes"]) -> Bool[np.ndarray, "shared"]:
-    """For each ground-truth box of a shared class, whether a detection of that class has an IoU of 0.5 with it."""
+def _recalled(annotation: Annotation, found: Found | Classified, rows: Rows) -> Bool[np.ndarray, "shared"]:
+    """For each object of a shared class, whether it is the top-1 class, or has a detection with an IoU of 0.5."""
+    if isinstance(found, Classified):
+        return rows[annotation.labels] == found.labels[0]
     confident = found.scores > MIN_SCORE
     ground_truth = truth_boxes(annotation, found), rows[annotation.labels]
     pairs = overlapping_pairs(found.boxes[confident], found.labels[confident], *ground_truth)

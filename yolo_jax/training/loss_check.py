@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from yolo_jax.compiling import to_host
 from yolo_jax.errors import UserError
 from yolo_jax.losses import Matches, Statistic, Term, initial_state, means_of, next_state, reduce_terms
 from yolo_jax.losses.composed import Calls
@@ -89,7 +90,7 @@ def check_part(role: str, part: Any, levels: Sequence[Level] = ()) -> None:
     for case, progress in itertools.product(cases, PROGRESSES):
         arguments = case.predicted, case.target, np.float32(progress)
         try:
-            outcome = jax.device_get(compiled(*arguments))
+            outcome = to_host(compiled(*arguments))
         except Unfit as error:
             raise fail(str(error), case) from None
         except Exception as error:

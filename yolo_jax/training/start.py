@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from flax import traverse_util
 
-from yolo_jax.compiling import compiler_options
+from yolo_jax.compiling import compiler_options, to_host
 from yolo_jax.config import Loss
 from yolo_jax.data.classes import pair_classes
 from yolo_jax.data.example import Split
@@ -42,7 +42,7 @@ class Knowledge(NamedTuple):
 def assess_weights(
     weights: Weights | None, spec: ModelSpec, training: Split, builder: ModelBuilder | None
 ) -> Knowledge:
-    """`weights` are as they were read. A detector's class names count only if it finds those objects in `training`."""
+    """`weights` are as they were read. Their class names count only if they recognise those objects in `training`."""
     if weights is None or weights.spec.task != spec.task or not fitting_part(weights, spec).has_head:
         return Knowledge()
     if spec.activation != weights.spec.activation and bool(spec.cfg) == bool(weights.spec.cfg):
@@ -54,7 +54,7 @@ def assess_weights(
         return Knowledge()
     rows = pair_classes(spec.classes, weights.spec.classes)
     unnamed_share = float(np.mean(rows < 0))
-    if unnamed_share == 1 or spec.task != "detection" or is_familiar(weights, training, rows, spec.image_size, builder):
+    if unnamed_share == 1 or is_familiar(weights, training, rows, spec.image_size, builder):
         return Knowledge(unnamed_share, unnamed_share)
     return Knowledge(1.0, unnamed_share)
 
@@ -146,7 +146,7 @@ def first_variables(
         arrays = traverse_util.flatten_dict(initialise(model, key), sep="/")
         return {name: array for name, array in arrays.items() if name not in whole}
 
-    new = jax.device_get(jax.jit(make_the_rest, compiler_options=compiler_options())(jax.random.key(seed)))
+    new = to_host(jax.jit(make_the_rest, compiler_options=compiler_options())(jax.random.key(seed)))
     if weights:
         rows = rows_to_keep(spec, weights.spec, keep_lone_class=keep_lone_class)
         kept = _kept_outputs(new, loaded, outputs, rows, len(weights.spec.classes))
