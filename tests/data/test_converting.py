@@ -87,6 +87,15 @@ def test_any_file_name_opens_again(tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", FORMATS)
+def test_a_copy_inside_the_dataset_is_no_part_of_it(tmp_path, kind):
+    source = odd_dataset(tmp_path / "set", ["a"], "cat")
+    copy = convert(source, source / "copies/one", kind)
+    dataset = open_dataset(source)
+    assert dataset.kind == "YOLO txt" and [x.name for x in dataset.split("train").annotations] == [f"{source}/a.png"]
+    assert len(open_dataset(copy).split("train")) == len(open_dataset(copy.parent).split("train")) == 1
+
+
+@pytest.mark.parametrize("kind", FORMATS)
 def test_a_class_opens_again_or_is_refused(tmp_path, capsys, kind):
     source = odd_dataset(tmp_path / "set", ["a"], "a\x1bb")
     if kind == "voc":

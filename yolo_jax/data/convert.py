@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import uuid
 from collections.abc import Iterator, Mapping
@@ -11,6 +12,7 @@ import numpy as np
 from etils import epath
 
 from yolo_jax.data.example import Split
+from yolo_jax.data.sources.walking import CONVERTED_FROM
 from yolo_jax.errors import UserError
 from yolo_jax.storage import absolute, is_remote
 
@@ -21,12 +23,12 @@ _NAME_IN_TFDS = r"[^\r\n\ud800-\udfff]+"
 def write_tfds(splits: Mapping[str, Split], out: epath.PathLike) -> None:
     """Makes the new folder `out`: an ArrayRecord dataset of the same bytes and labels, in the same order."""
     _check(splits)
-    with new_folder(out) as folder:
+    with new_folder(out, splits) as folder:
         _write(splits, folder)
 
 
 @contextlib.contextmanager
-def new_folder(out: epath.PathLike) -> Iterator[epath.Path]:
+def new_folder(out: epath.PathLike, splits: Mapping[str, Split]) -> Iterator[epath.Path]:
     """A draft that becomes `out` at the end, so that `out` is whole or absent."""
     if is_remote(out):
         raise UserError(f"{out}: a dataset can't be written to a bucket. Write to a local folder, and copy it there.")
@@ -38,11 +40,19 @@ def new_folder(out: epath.PathLike) -> Iterator[epath.Path]:
         draft.mkdir(parents=True)
         try:
             yield draft
+            _name_the_original(draft, splits)
             draft.rename(out)
         finally:
             draft.rmtree(missing_ok=True)
     except OSError as error:
         raise UserError(f"{out}: can't be written ({error}). Choose another folder.") from error
+
+
+def _name_the_original(copy: epath.Path, splits: Mapping[str, Split]) -> None:
+    """A copy inside its dataset's folder would otherwise be read as a part of that dataset, or in its stead."""
+    names = (split.annotations[0].name for split in splits.values() if len(split) and not split.prepared)
+    if original := next(filter(os.path.isabs, names), None):
+        (copy / CONVERTED_FROM).write_bytes(os.fsencode(os.path.relpath(original, copy)))
 
 
 def _check(splits: Mapping[str, Split]) -> None:

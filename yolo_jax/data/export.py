@@ -55,7 +55,7 @@ def write_dataset(splits: Mapping[str, Split], out: epath.PathLike, kind: str) -
         if kind == "voc" and re.search(f"[{_NOT_IN_XML_OR_LISTS}]|^\ufeff", name):
             raise UserError(f"The class {name!r} has a character that VOC's files can't hold. Rename it.")
     write, cannot_hold = _FORMATS[kind]
-    with new_folder(out) as folder:
+    with new_folder(out, splits) as folder:
         write({name: split for name, split in splits.items() if len(split)}, pathlib.Path(folder))
     for flag, outcome in cannot_hold.items():
         if count := sum(getattr(each, flag).sum() for split in splits.values() for each in split.annotations):

@@ -129,7 +129,7 @@ class _RepeatedKey(Exception):
 def _source(node: yaml.Node) -> str:
     if isinstance(node, yaml.ScalarNode):
         return node.value
-    return node.start_mark.buffer[node.start_mark.pointer : node.end_mark.pointer].strip()
+    return (node.start_mark.buffer or "")[node.start_mark.pointer : node.end_mark.pointer].strip()
 
 
 def _parse_yaml(path: epath.Path) -> dict[str, Any]:

@@ -17,10 +17,11 @@ from yolo_jax.data.sources import left_out as reasons
 from yolo_jax.data.sources.left_out import Report, suffix_of
 from yolo_jax.data.sources.stamps import note
 from yolo_jax.errors import UserError
-from yolo_jax.storage import buckets, is_remote, outputs_in
+from yolo_jax.storage import absolute, buckets, is_remote, outputs_in, read_content
 from yolo_jax.storage.output_kinds import RUN
 
 ANY_DEPTH = sys.maxsize
+CONVERTED_FROM = ".converted-from"  # in the output of `convert`: the relative path of one of the original images
 _TAKEN_FOR_FILES = IMAGE_SUFFIXES | {".txt", ".xml", ".json"}  # following a million links to check would take long
 _OBJECTS_AT_ONCE = 1000
 _IN_A_RUN = ("checkpoints", "plugins", "tensorboard")  # folders that hold no images of a user
@@ -90,11 +91,13 @@ class Walker:
                     continue
                 elif name in listing.links and leads_back(parent / name, (each for each, _, _ in stack)):
                     reason = reasons.LOOPING_LINK
-                elif inner := self._enter(parent / name):
+                elif not (inner := self._enter(parent / name)):
+                    reason = reasons.UNREADABLE_FOLDER
+                elif CONVERTED_FROM in inner.passed_over and _has_original_within(start + name, folder):
+                    reason = reasons.OUR_OUTPUT
+                else:
                     stack.append((parent / name, inner, iter(inner.in_order)))
                     break
-                else:
-                    reason = reasons.UNREADABLE_FOLDER
                 if report:
                     report(start + name, reasons.refine(name, reason))
             else:
@@ -139,6 +142,8 @@ def walk_objects(prefix: str, suffixes: Collection[str], report: Report) -> Iter
             names[folder].append(name)
         for folder, own in names.items():
             outputs.update(f"{folder}/{name}" for name in _outputs(folder, own, is_named=f"{folder}/" == prefix))
+            if CONVERTED_FROM in own and _has_original_within(folder, prefix):
+                outputs.add(folder)
         folder_reasons = {folder: _reason_on_the_way(prefix, folder, outputs) for folder in names}
         for path, generation in page:
             folder, _, name = path.rpartition("/")
@@ -213,6 +218,14 @@ def _scan_bucket(folder: str, listing: Listing) -> None:
 def _outputs(folder: str, names: Collection[str], *, is_named: bool) -> set[str]:
     found = outputs_in(folder, names, is_named=is_named)
     return found.union(_IN_A_RUN) if found.issuperset(RUN.witnesses) else found
+
+
+def _has_original_within(copy: str, root: epath.PathLike) -> bool:
+    """Tells whether a walk from `root` meets the dataset that `convert` made this copy of."""
+    with contextlib.suppress(OSError, ValueError):
+        original = absolute(f"{copy}/{os.fsdecode(read_content(f'{copy}/{CONVERTED_FROM}'))}")
+        return original.is_relative_to(absolute(root)) and original.exists()
+    return False
 
 
 def _reason_on_the_way(prefix: str, folder: str, outputs: Collection[str]) -> str | None:

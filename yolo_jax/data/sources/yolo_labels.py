@@ -15,7 +15,6 @@ from yolo_jax.data.sources import left_out
 from yolo_jax.data.sources.cleaning import NO_LABEL_FILE, WrittenBox, clean_annotation, too_many_boxes
 from yolo_jax.data.sources.dataset import split_role
 from yolo_jax.data.sources.descriptions import MOST_UNNAMED_CLASSES
-from yolo_jax.data.sources.descriptions import read_names as read_names
 from yolo_jax.data.sources.files import (
     IMAGE_FOLDERS,
     Files,
