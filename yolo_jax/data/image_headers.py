@@ -103,6 +103,7 @@ def _heif_pages(encoded: bytes) -> Iterator[Header]:
     """The primary image comes first. The views of a spatial photo, which have a camera's position, are not pages."""
     import pi_heif
 
+    image: Any
     for image in sorted(pi_heif.open_heif(encoded), key=lambda image: not image.info["primary"]):
         if image.info["primary"] or "heif" not in image.info:
             orientation = exif_orientation(image.info["exif"])
@@ -111,7 +112,7 @@ def _heif_pages(encoded: bytes) -> Iterator[Header]:
 
 def _tiff_pages(encoded: bytes) -> Iterator[Header | None]:
     """Reads the directories themselves, since Pillow opens no image with colour in floats or with many bands."""
-    file, seen = io.BytesIO(encoded), set()
+    file, seen = io.BytesIO(encoded), set[int]()
     if 43 in encoded[2:4]:  # Pillow recognises only a little-endian BigTIFF by itself.
         start, count_bytes, entry_bytes, offset_bytes = b"II+\0" + encoded[4:16], 8, 20, 8
     else:

@@ -19,6 +19,7 @@ _MATROSKA_ELEMENTS = frozenset(
 )
 _ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
 _FOUR_CHARACTERS = re.compile(rb"[ -~\xa9]{4}")
+_STRAY_ZEROS = re.compile(rb"\0{16}[^\0\1]")  # In MPEG video, a run of zeros only ever pads a start code.
 _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 _PACKETS_AT_ONCE = 256
 
@@ -200,6 +201,8 @@ def _program_stream(read: Read, size: int) -> Offsets:
             length = 14 + (unit[13] & 7) if unit[4] >> 6 == 1 else 12
         else:
             length = 4 if unit[3] == 0xB9 else 6 + int.from_bytes(unit[4:6])
+        if unit[3] >> 4 == 0xE and bytes(16) in (video := read(at, length)):
+            _require(not _STRAY_ZEROS.search(video))
         yield (at := at + length)
 
 

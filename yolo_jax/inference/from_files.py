@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,8 +14,9 @@ from yolo_jax.data.video import decode_video, frames, is_video
 from yolo_jax.errors import BucketError, UserError
 from yolo_jax.inference.addresses import Address, records_at
 from yolo_jax.inference.sources import Encoded, Unreadable
+from yolo_jax.machine import usable_cores
 from yolo_jax.storage import is_remote, read_content, to_path
-from yolo_jax.threads import map_ahead, reading_threads
+from yolo_jax.threads import UntilFailure, map_ahead, reading_threads
 
 Item = Encoded | Frame | Unreadable
 
@@ -25,11 +27,18 @@ _RANGE_NOT_SATISFIABLE = 416
 
 def numbered_images(addresses: Iterable[Address]) -> Iterator[tuple[Address, int, Item]]:
     """Yields each address's images, counted from 0, while threads read the next files."""
-    for remote, run in itertools.groupby(addresses, lambda address: is_remote(address.path)):
-        opened = map_ahead(lambda address: (address, images_at(address)), run, reading_threads(remote=remote))
-        for address, images in opened:
+
+    def open_all(chunk: list[Address]) -> list[tuple[Address, Iterator[Item]]]:
+        return [(address, images_at(address)) for address in chunk]
+
+    source = UntilFailure(addresses)
+    for remote, run in itertools.groupby(source, lambda address: is_remote(address.path)):
+        # A thread's turn costs more than reading a local photo.
+        size, threads = (1, reading_threads(remote=True)) if remote else (8, min(usable_cores(), 16))
+        for address, images in itertools.chain.from_iterable(map_ahead(open_all, _chunks(run, size), threads)):
             for number, image in enumerate(images):
                 yield address, number, image
+    source.raise_failure()
 
 
 def images_at(address: Address) -> Iterator[Item]:
@@ -79,6 +88,11 @@ def fetch(source: Any) -> Any:
         return Unreadable(records.place(source.record), str(error))
 
 
+def _chunks(addresses: Iterator[Address], size: int) -> Iterator[list[Address]]:
+    while chunk := list(itertools.islice(addresses, size)):
+        yield chunk
+
+
 def _video_at(address: Address) -> Iterator[Item]:
     """A file that neither opens as a video nor is named like one goes on as an image, and fails as one."""
     items = _then_any_error(address.path, frames(address.path))
@@ -107,6 +121,8 @@ def _then_any_error(name: str | None, given: Iterator[Frame]) -> Iterator[Item]:
 
 
 def _read_start(path: str, length: int) -> bytes:
+    if not is_remote(path):
+        length = min(length, os.path.getsize(path))  # Python allocates all that is asked for, which takes time.
     try:
         return read_content(path, 0, length)
     except BucketError as error:

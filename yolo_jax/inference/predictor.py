@@ -130,8 +130,9 @@ class Predictor(abc.ABC, Generic[Result]):
             return image
         pixels, placement = self.fit(image.picture.pixels)
         width, height = (image.picture.shrinkage * side for side in placement.original)
-        about = {"image": image.name, "width": width, "height": height, "frame": image.frame, "time": image.time}
-        about |= {"warnings": image.picture.warnings, "oddities": image.picture.oddities, "source": image.source}
+        about: dict[str, Any] = {"image": image.name, "width": width, "height": height, "source": image.source}
+        about |= {"frame": image.frame, "time": image.time}
+        about |= {"warnings": image.picture.warnings, "oddities": image.picture.oddities}
         return Fitted(about, pixels, placement._replace(original=(width, height)), image.is_labelled)
 
     def _warn(self, item: Fitted | Unreadable) -> Fitted | Unreadable:
