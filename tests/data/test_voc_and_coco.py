@@ -78,6 +78,14 @@ LAYOUTS = {
         "masks/train/a.bmp": 9,
         "photos/val/a.png": 2,
     },
+    "voc with its lists at the top": {
+        "xml/a.xml": xml("cat"),
+        "xml/b.xml": xml(),
+        "images/a.png": 1,
+        "images/b.png": 2,
+        "train.txt": "a",
+        "ImageSets/val.txt": "/home/me/images/b.png",
+    },
     "voc with only the images in splits": {
         "annotations/a.xml": xml("cat"),
         "annotations/b.xml": xml(),
@@ -209,6 +217,7 @@ def test_voc_flags_and_backgrounds(tmp_path):
         ({"a.json": json.dumps(coco())[:-9]}, r"a\.json: not valid JSON.*line 1"),
         ({"a.json": coco(bbox=[1, 2, 3])}, r"a\.json, annotations\[0\]: .*four numbers"),
         ({"a.json": coco(bbox=[1, 2, 3, float("nan")])}, r"annotations\[0\]: a coordinate is NaN"),
+        ({"Annotations/b.xml": xml(), "SegmentationClass/b.png": 1}, r"the image b\.\* is not in"),
         ({"a.json": coco(area="large")}, "'area' is 'large'"),
         ({"annots/b.xml": xml(), "day/b.png": 1, "night/b.png": 2}, r"could be .*day/b\.png or .*night/b\.png"),
         ({"a.json": coco(bbox=BOX)}, "in fractions"),

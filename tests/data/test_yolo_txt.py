@@ -82,6 +82,7 @@ LAYOUTS = {
     "yaml with a comment in a code page": pairs() | {"data.yaml": f"# 猫和狗\n{YAML}".encode("gbk")},
     "yaml with tabs and no-break spaces": pairs()
     | {"data.yaml": "train:\xa0images/train\nval: images/val\nnames:\n\t-\xa0cat\n\t- dog"},
+    "yaml in a folder of its own": pairs() | {"config/data.yaml": "path: ..\n" + YAML},
     "yaml in utf-16": pairs() | {"data.yaml": YAML.encode("utf-16")},
     "yaml that repeats itself": pairs() | {"data.yaml": YAML * 2},
     "yaml that lists images": pairs()

@@ -61,8 +61,8 @@ def note_on_other(groups: Mapping[str, list[str]]) -> list[str]:
     if OTHER not in groups:
         return []
     return [
-        f"{len(groups[OTHER])} images are in no split's folder, so they are neither trained nor validated on, and "
-        f"form the split '{OTHER}'; the first is {groups[OTHER][0]}"
+        f"{len(groups[OTHER])} × image in no split's folder, set apart as the split '{OTHER}', which no run uses; "
+        f"the first is {groups[OTHER][0]}"
     ]
 
 

@@ -3,7 +3,8 @@
 import codecs
 import posixpath
 import re
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 from xml.etree import ElementTree
@@ -63,16 +64,11 @@ def open_folder(folder: epath.Path, files: Files) -> FileDataset | None:
     order = read_names(folder / CLASS_ORDER) if CLASS_ORDER in files.names(folder) else []
     classes = list(dict.fromkeys(order + sorted({name for each in labels.values() for name, _, _ in each.objects})))
     reader = _Reader(folder, labels, classes, files)
-    lists: dict[str, list[epath.Path]] = {}
-    for path in files.paths(folder, {".txt"}, depth=4):
-        if posixpath.dirname(path).endswith("/ImageSets/Main") and split_role(stem_of(path)):
-            lists.setdefault(stem_of(path), []).append(to_path(path))
+    lists = _split_lists(folder, labels, files)
     if lists:
         readers = {name: partial(reader.read_listed, name, paths) for name, paths in lists.items()}
         listed = sum(len(read_lines(path)) for paths in lists.values() for path in paths)
-        notes = (
-            [f"ImageSets/Main lists only {listed} of its {len(labels)} XML files"] if 0 < listed < len(labels) else []
-        )
+        notes = [f"its splits list only {listed} of its {len(labels)} XML files"] if 0 < listed < len(labels) else []
     else:
         passed_over: list[Problem] = []
         list(files.entries(folder, IMAGE_SUFFIXES | {".xml"}, report=as_problems(passed_over)))
@@ -83,6 +79,25 @@ def open_folder(folder: epath.Path, files: Files) -> FileDataset | None:
         readers = {name: partial(reader.read_unlisted, name, paths, problems[name]) for name, paths in groups.items()}
         notes = note_on_other(groups)
     return FileDataset(str(folder), classes, readers, "VOC", notes, folder=str(folder))
+
+
+def _split_lists(root: epath.Path, labels: Collection[str], files: Files) -> dict[str, list[epath.Path]]:
+    """Gives the lists in ImageSets/Main. Without those, lists nearer the top count if they divide the XML files."""
+    main, others = defaultdict[str, list[epath.Path]](list), defaultdict[str, list[epath.Path]](list)
+    for folder, name in files.entries(root, {".txt"}, depth=4):
+        if split_role(stem_of(name)) and folder.parts[-2:] == ("ImageSets", "Main"):
+            main[stem_of(name)].append(folder / name)
+        elif split_role(stem_of(name)) and folder in (root, root / "ImageSets"):
+            others[stem_of(name)].append(folder / name)
+    if main or len(others) < 2 or len(set(map(posixpath.dirname, labels))) > 1:
+        return main
+    stems = set(map(stem_of, labels))
+    entries = ([_last_name(line) for _, line in read_lines(path)] for paths in others.values() for path in paths)
+    return others if all(stems & {*names, *map(stem_of, names)} for names in entries) else {}
+
+
+def _last_name(written: str) -> str:
+    return written.replace("\\", "/").rpartition("/")[2]
 
 
 def _decode(content: bytes) -> str:
@@ -142,7 +157,7 @@ class _Reader:
 
     def read_listed(self, name: str, lists: Sequence[epath.Path]) -> Split:
         problems: list[Problem] = []
-        folders = [str(self._label_folder(path.parents[2])) for path in lists]
+        folders = [str(self._label_folder(path)) for path in lists]
 
         def annotate(entry: tuple[str, str]) -> Annotation:
             stem, place = entry
@@ -160,7 +175,7 @@ class _Reader:
             raise self._missing(f"{stem}.xml", place)
 
         entries = (
-            (f"{folder}/{line}", f"{path}, line {number}")
+            (f"{folder}/{line if path.parent.name == 'Main' else _last_name(line)}", f"{path}, line {number}")
             for path, folder in zip(lists, folders, strict=True)
             for number, line in read_lines(path)
         )
@@ -191,7 +206,10 @@ class _Reader:
     def _missing(self, path: str, place: str) -> UserError:
         return missing_image(f"{stem_of(path)}.*", self.images.usual_folders(posixpath.dirname(path)), place)
 
-    def _label_folder(self, root: epath.Path) -> epath.Path:
+    def _label_folder(self, split_list: epath.Path) -> epath.Path:
+        if split_list.parent.name != "Main":  # Such a list counts only if all XML files share a folder.
+            return to_path(next(iter(self.labels))).parent
+        root = split_list.parents[2]
         names = {name.lower(): name for name in self.files.names(root)}
         if usual := next((names[name] for name in LABEL_FOLDERS if name in names), None):
             return root / usual

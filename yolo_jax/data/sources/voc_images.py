@@ -15,6 +15,7 @@ from yolo_jax.errors import UserError
 from yolo_jax.storage import to_path
 
 LABEL_FOLDERS = ("annotations", "annotation", "labels", "xml", "xmls")
+_NO_PHOTOS = ("segmentation", "mask", "masks", "depth")  # words in the names of folders
 
 
 class ImageFinder:
@@ -69,6 +70,9 @@ class ImageFinder:
         strays = (path for path in self._filenames if not self.beside(posixpath.dirname(path)))
         return {path: found[0] for path in strays if len(found := self._candidates(path)) == 1}
 
+    def _words(self, folder: str) -> set[str]:
+        return set(words_in(folder[len(str(self._root)) :]))
+
     def _stated(self, path: str) -> str:
         return self._filenames.get(path, "").replace("\\", "/").rpartition("/")[2]
 
@@ -94,24 +98,22 @@ class ImageFinder:
         label_folders = set(map(posixpath.dirname, self._filenames))
         claimed = {str(each) for folder in label_folders for each in self.usual_folders(folder)}
         by_stem = defaultdict[str, list[str]](list)
+        may_hold_photos = cache(lambda folder: folder not in claimed and self._words(folder).isdisjoint(_NO_PHOTOS))
         for path in self._files.paths(self._root, IMAGE_SUFFIXES):
-            if posixpath.dirname(path) not in claimed:
+            if may_hold_photos(posixpath.dirname(path)):
                 by_stem[stem_of(path)].append(path)
         return by_stem, Spellings(by_stem)
 
     def _candidates(self, path: str) -> list[str]:
-        """Gives the unclaimed images that fit an XML file best. A mask may have the same stem as its photo."""
+        """Gives the unclaimed images that fit an XML file best."""
         (by_stem, spellings), stated = self._unclaimed, self._stated(path)
         stems = (stem if stem in by_stem else spellings.find(stem) for stem in (stem_of(path), stem_of(stated)))
         if len(found := by_stem.get(next(filter(None, stems), ""), [])) < 2:
             return found
 
-        def words(file: str) -> set[str]:
-            return set(words_in(posixpath.dirname(file)[len(str(self._root)) :]))
-
         def fit(image: str) -> tuple[int, bool, bool]:
-            is_stated = posixpath.basename(image) == stated
-            return len(words(image) & words(path)), is_stated, not words(image).isdisjoint(IMAGE_FOLDERS)
+            words, own_words = (self._words(posixpath.dirname(each)) for each in (image, path))
+            return len(words & own_words), posixpath.basename(image) == stated, not words.isdisjoint(IMAGE_FOLDERS)
 
         best = max(map(fit, found))
         return [image for image in found if fit(image) == best]

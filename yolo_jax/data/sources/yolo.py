@@ -71,24 +71,22 @@ def open_folder(folder: epath.Path, files: Files) -> FileDataset:
     for name, group in groups.items():
         readers[name] = partial(_read_images, f"{folder} ({name})", group, classes, files, problems[name])
     if not readers:
-        others = (
-            f" It has {len(passed_over)} files that are not read, such as {passed_over[0].place}."
-            if passed_over
-            else ""
-        )
+        others = f" Files such as {passed_over[0].place} are not read." if passed_over else ""
         raise UserError(
             f"{folder}: no dataset here. It holds no images, data.yaml, COCO JSON, VOC XML or prepared TFDS dataset."
             f"{others} Check the path."
         )
     notes = note_on_other(groups)
-    for path in described:
-        if not listed and len(groups) == 1 and _has_validation_split(path, files):
+    for path in (path for path in described if _has_validation_split(path, folder, files)):
+        if not classes.names and path.stem == "data":  # It lies apart from its images, as in config/.
+            return open_description(path, files)
+        if not listed and len(groups) == 1:
             raise UserError(
                 f"{path} says which images are for validation, and the folders' names do not. "
                 "Give that file as the dataset."
             )
-        if not classes.names and path.stem == "data":
-            notes.append(f"{path} is not used, as the images are not in its folder; to use it, give it as the dataset")
+    if not classes.names:
+        notes += [f"{path} is not used; to use it, give it as the dataset" for path in described if path.stem == "data"]
     return _dataset(folder, folder, classes.names, readers, notes)
 
 
@@ -126,8 +124,8 @@ def _any_within(paths: Sequence[str], folder: epath.Path) -> bool:
     return any(path.startswith(start) for path in paths)
 
 
-def _has_validation_split(path: epath.Path, files: Files) -> bool:
-    """Tells whether a file describes a dataset with separate validation images that are there."""
+def _has_validation_split(path: epath.Path, folder: epath.Path, files: Files) -> bool:
+    """Tells whether a file describes a dataset with separate validation images in this folder."""
     try:
         description = read_description(path, files)
         places = {
@@ -136,7 +134,8 @@ def _has_validation_split(path: epath.Path, files: Files) -> bool:
         }
     except UserError:  # It may be any YAML file.
         return False
-    return any(places.get("val", ())) and places["val"] != places.get("train")
+    is_inside = any(place and place.is_relative_to(folder) for place in places.get("val", ()))
+    return is_inside and places["val"] != places.get("train")
 
 
 def _read_entries(
