@@ -17,7 +17,7 @@ from yolo_jax.errors import UserError
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_weights(parser)
     add_data(parser)
-    parser.add_argument("--split", help="(default: the validation split)")
+    parser.add_argument("--split", help="(default: the validation split, or the images that the run held out)")
     parser.add_argument(
         "--metric", choices=typing.get_args(Metric), default="coco", help="of a detector (default: coco)"
     )
@@ -63,7 +63,7 @@ def _score(arguments: argparse.Namespace) -> None:
     opener = open_dataset if model.spec.task == "detection" else open_classified
     dataset = opener(arguments.data, arguments.data_dir)
     unscored = bool(arguments.coco_json and not (arguments.json or arguments.report))  # a test split has no labels
-    split = dataset.for_evaluation(arguments.split, labelled=not unscored)
+    split = _held_out(arguments, dataset) or dataset.for_evaluation(arguments.split, labelled=not unscored)
     split = dataclasses.replace(split, classes=split.classes or model.classes)
     if not unscored:
         check_scorable(split)
@@ -78,9 +78,19 @@ def _score(arguments: argparse.Namespace) -> None:
         _report(arguments, model, split, results)
 
 
+def _held_out(arguments: argparse.Namespace, dataset: Any) -> Any:
+    """Returns the images that the model's own run held out, if those are what it should be scored on."""
+    if not dataset.may_be_held_out(arguments.split):
+        return None
+    from yolo_jax.training.run_data import held_out_by
+
+    return held_out_by(arguments.weights, dataset)
+
+
 def _report(arguments: argparse.Namespace, model: Any, split: Any, results: list[Any]) -> None:
     from yolo_jax.evaluation.density import describe_limits, limits_for
     from yolo_jax.evaluation.evaluate import is_scorable, score
+    from yolo_jax.evaluation.reliability import warn_if_too_small
     from yolo_jax.report.progress import describe_metrics
     from yolo_jax.report.terminal import show
 
@@ -90,7 +100,9 @@ def _report(arguments: argparse.Namespace, model: Any, split: Any, results: list
         limits = limits_for(split)._replace(max_boxes=model.settings.max_boxes)
         heading += f"; {describe_limits(limits, arguments.metric)}"
     try:
-        show(heading, *([describe_metrics(metrics)] if metrics else []))
+        show(heading, *([describe_metrics(metrics)] if metrics else []), flush=True)
+        if metrics:
+            warn_if_too_small(split)
     finally:  # The files are written even if nobody reads the table to its end.
         _write_files(arguments, model, split, results, metrics)
 

@@ -138,10 +138,3 @@ def _mean_aps(
 
 def _mean(values: Float[np.ndarray, "..."]) -> float | None:
     return float(values.mean()) if values.size else None
-
-
-from yolo_jax.evaluation.density import log_raised_limits as _log  # noqa
-
-
-def warn_of_dense_images(split: Split) -> None:
-    _log(split, "coco")
