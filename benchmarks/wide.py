@@ -114,8 +114,8 @@ def shrinking() -> Rows:
     small = yolo_jax.load(WEIGHTS, **dataclasses.asdict(EVALUATION) | {"image_size": 96})
     split, large = open_dataset(COCO).for_evaluation(), open_dataset(large_photos()).split("train")
     loader = Loader(large, Sampler(label_counts(large), 16, 0), 640)
-    for name, factors in [("reduced", {}), ("in full", {1: 0})]:
-        with mock.patch.dict("yolo_jax.data.images._SHRINKING", factors, clear=bool(factors)):
+    for name, factors in [("reduced", (1, 2, 4, 8)), ("in full", (1,))]:
+        with mock.patch("yolo_jax.data.images._SHRINKING", factors):
             feeding = milliseconds(lambda: sum(batch.positions.size for batch in loader.stream(0, 2)))
             speeds = f"predict {predicting(yolo_jax.load(WEIGHTS), 'large'):.0f} ms, loader {feeding:.0f} ms"
             yield f"Decoded {name}", f"{speeds}; AP at 96 px {evaluate(small, split)['ap']:.4f}"

@@ -32,7 +32,7 @@ KINDS = [
 def write(path, codec, options=None, ticks=range(COUNT)):
     with av.open(str(path), "w", options=options) as file:
         stream = file.add_stream(codec, 25, width=64, height=48, gop_size=10, thread_count=1)
-        stream.options = {"deadline": "realtime"} if codec == "libvpx" else {}
+        stream.codec_context.options = {"deadline": "realtime"} if codec == "libvpx" else {}
         for number, tick in enumerate(ticks):
             frame = av.VideoFrame.from_ndarray(np.roll(PICTURE, 3 * number, axis=1), "rgb24")
             frame.pts, frame.time_base = int(tick), Fraction(1, 25)

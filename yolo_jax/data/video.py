@@ -17,7 +17,7 @@ from yolo_jax.data.frames import DecodedFrame, Frame, Replay, frames_of
 from yolo_jax.data.images import Picture, from_samples
 from yolo_jax.data.video_structure import Chain
 from yolo_jax.errors import UserError
-from yolo_jax.storage import to_path
+from yolo_jax.storage import read_content, to_path
 
 VIDEO_SUFFIXES = frozenset(
     {".mp4", ".m4v", ".mov", ".qt", ".3gp", ".3g2", ".f4v", ".mkv", ".webm", ".avi", ".divx", ".wmv", ".asf", ".flv"}
@@ -48,8 +48,8 @@ def is_typescript(path: str) -> bool:
     """TypeScript shares two suffixes with MPEG transport streams, whose first packets always hold a zero byte."""
     if not path.lower().endswith((".ts", ".mts")):
         return False
-    with contextlib.suppress(OSError), to_path(path).open("rb") as file:
-        start: Any = file.read(4096)
+    with contextlib.suppress(OSError):
+        start = read_content(path, 0, 4096)
         return bool(start) and b"\0" not in start
     return False
 
@@ -274,7 +274,7 @@ class VideoWriter:
         pixels = shrink_to(pixels, _LONGEST_H264_SIDE)
         even = np.pad(pixels, [(0, len(pixels) % 2), (0, pixels.shape[1] % 2), (0, 0)], "edge")
         if self._tick < 0:
-            self._stream.height, self._stream.width = even.shape[:2]
+            self._stream.codec_context.height, self._stream.codec_context.width = even.shape[:2]
         frame = self._frame(even, "rgb24")
         self._tick = max(round(time / _TICK), self._tick + 1)
         frame.pts, frame.time_base = self._tick, _TICK

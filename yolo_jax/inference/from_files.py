@@ -11,7 +11,7 @@ from yolo_jax.data.image_headers import SIGNATURE_BYTES, has_image_signature
 from yolo_jax.data.images import has_frames, read_frames
 from yolo_jax.data.limits import check_file_size
 from yolo_jax.data.video import decode_video, frames, is_video
-from yolo_jax.errors import BucketError, UserError
+from yolo_jax.errors import UserError
 from yolo_jax.inference.addresses import Address, records_at
 from yolo_jax.inference.sources import Encoded, Unreadable
 from yolo_jax.machine import usable_cores
@@ -22,7 +22,6 @@ Item = Encoded | Frame | Unreadable
 
 FIRST_READ = 2**25  # Nearly every image fits, so it takes one request to a bucket.
 _MOTION_JPEG = (".mjpeg", ".mjpg")
-_RANGE_NOT_SATISFIABLE = 416
 
 
 def numbered_images(addresses: Iterable[Address]) -> Iterator[tuple[Address, int, Item]]:
@@ -123,12 +122,7 @@ def _then_any_error(name: str | None, given: Iterator[Frame]) -> Iterator[Item]:
 def _read_start(path: str, length: int) -> bytes:
     if not is_remote(path):
         length = min(length, os.path.getsize(path))  # Python allocates all that is asked for, which takes time.
-    try:
-        return read_content(path, 0, length)
-    except BucketError as error:
-        if getattr(error.__cause__, "code", None) == _RANGE_NOT_SATISFIABLE:  # The object is empty.
-            return b""
-        raise
+    return read_content(path, 0, length)
 
 
 def _read_whole(path: str) -> bytes:

@@ -1,5 +1,6 @@
 """Predicts a labelled split, and makes the checks that training makes on the images that it decodes anyway."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,22 +14,23 @@ from yolo_jax.inference.sources import Encoded, Unreadable
 from yolo_jax.threads import map_ahead
 
 
+def labelled_image(split: Split, index: int) -> Encoded | Unreadable:
+    """Reads an image's file, for a predictor to decode the way that its labels see it."""
+    annotation = split.annotations[index]
+    try:
+        return Encoded(annotation.name, split.read_image(index), annotation.size, is_labelled=True)
+    except UserError as error:
+        return Unreadable(annotation.name, str(error))
+
+
 def predict_labelled(model: Predictor[Any], split: Split, *, check: bool = True) -> Iterator[Any]:
     """Yields the results for this host's share of the images, in order.
 
     With `check`, it ends by logging all hosts' problems or by raising their refusals, so every host must exhaust it.
     Without, it logs nothing and stops only at an unreadable image, which suits a split that was checked before.
     """
-
-    def read(index: int) -> Encoded | Unreadable:
-        annotation = split.annotations[index]
-        try:
-            return Encoded(annotation.name, split.read_image(index), annotation.size, is_labelled=True)
-        except UserError as error:
-            return Unreadable(annotation.name, str(error))
-
     own = hosts.own_share(range(len(split)))
-    images = map_ahead(read, own, split.readers)
+    images = map_ahead(functools.partial(labelled_image, split), own, split.readers)
     if not check:
         yield from model.predict(images)
         return
