@@ -101,10 +101,10 @@ def _pillow_header(image: Any, encoded: bytes) -> Header:
 
 def _heif_pages(encoded: bytes) -> Iterator[Header]:
     """The primary image comes first. The views of a spatial photo, which have a camera's position, are not pages."""
-    import pi_heif
+    import pillow_heif
 
     image: Any
-    for image in sorted(pi_heif.open_heif(encoded), key=lambda image: not image.info["primary"]):
+    for image in sorted(pillow_heif.open_heif(encoded), key=lambda image: not image.info["primary"]):
         if image.info["primary"] or "heif" not in image.info:
             orientation = exif_orientation(image.info["exif"])
             yield Header("HEIF", image.size[::-1], orientation, image.mode, image.has_alpha, image)
