@@ -66,7 +66,7 @@ def _check(splits: Mapping[str, Split]) -> None:
         for class_name in split.classes:
             if class_name in seen or class_name != class_name.strip() or not re.fullmatch(_NAME_IN_TFDS, class_name):
                 raise UserError(
-                    f"{split.origin}: TFDS can't keep the repeated, blank or broken name {class_name!r}. Rename it."
+                    f"{split.origin}: TFDS can't keep the broken, repeated or blank class {class_name!r}. Rename it."
                 )
             seen.add(class_name)
 
