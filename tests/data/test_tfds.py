@@ -215,7 +215,8 @@ def prepare_classified(folder, labels_by_split, *, named=True, label=None):
     writer = tfds.core.SequentialWriter(info, 2, True, "array_record")
     writer.initialize_splits(list(labels_by_split))
     for name, labels in labels_by_split.items():
-        records = [{"image": IMAGES[i], "label": n, "file_name": f"{name} 猫{i}.png"} for i, n in enumerate(labels)]
+        images = IMAGES if name == "train" else IMAGES[::-1]  # An image in two splits would be left out of one.
+        records = [{"image": images[i], "label": n, "file_name": f"{name} 猫{i}.png"} for i, n in enumerate(labels)]
         writer.add_examples({name: [{key: record[key] for key in features} for record in records]})
     writer.close_all()
     return folder
