@@ -5,6 +5,7 @@ two datasets without class names both have a class "0".
 """
 
 import dataclasses
+import functools
 import logging
 import math
 
@@ -16,7 +17,7 @@ from yolo_jax.config import EVALUATION, Inference
 from yolo_jax.data.example import Annotation, Split
 from yolo_jax.evaluation.matching import overlapping_pairs, truth_boxes
 from yolo_jax.inference import Classified, Classifier, Detector, Found
-from yolo_jax.inference.sources import Encoded
+from yolo_jax.inference.labelled import labelled_image
 from yolo_jax.models import ModelBuilder, build_model
 from yolo_jax.threads import map_ahead
 from yolo_jax.training.class_rows import Rows
@@ -70,11 +71,7 @@ def _predictor(weights: Weights, image_size: int, builder: ModelBuilder | None) 
 
 
 def _recall(predictor: Detector | Classifier, training: Split, sample: list[int], rows: Rows) -> float:
-    def read(index: int) -> Encoded:
-        annotation = training.annotations[index]
-        return Encoded(annotation.name, training.read_image(index), annotation.size, is_labelled=True)
-
-    results = predictor.try_predict(map_ahead(read, sample, training.readers))
+    results = predictor.try_predict(map_ahead(functools.partial(labelled_image, training), sample, training.readers))
     recalled = [
         bool(is_recalled)
         for index, result in zip(sample, results, strict=True)
