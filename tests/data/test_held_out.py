@@ -71,10 +71,10 @@ def test_photos_keep_their_sides_on_a_machine_that_has_never_seen_them(tmp_path,
 
 
 def test_new_frames_between_two_sides_leak_nothing():
-    training, held = divide({(0, 0), (0, 40)})
-    later_training, later_held = divide({(0, moment) for moment in range(41)})
+    training, held = divide({(0, 0), (0, 19)})
+    later_training, later_held = divide({(0, moment) for moment in range(20)})
     ((_, held_moment),) = later_held
-    assert later_held == held and training < later_training and len(later_training) > 30
+    assert later_held == held and training < later_training and len(later_training) > 12
     assert min(abs(moment - held_moment) for _, moment in later_training) > 1
 
 
@@ -86,6 +86,54 @@ def test_a_single_clip_holds_out_its_end_and_says_that_this_flatters(caplog):
     caplog.clear()
     warn_of_near_duplicates(split_of(frames), split_of([(1, 0), (2, 0)]))
     assert not caplog.text
+
+
+def test_one_fixed_camera_keeps_every_class_on_both_sides_and_holds_out_more_as_it_grows():
+    def divide_moments(count):
+        split = split_of([(0, moment) for moment in range(count)])
+        annotations = [
+            dataclasses.replace(x, labels=np.int32([min(i // 15, 2)])) for i, x in enumerate(split.annotations)
+        ]
+        splits = Dataset("memory", "abc", {"train": lambda: dataclasses.replace(split, annotations=annotations)})
+        return [{each.name: each.labels.item() for each in part.annotations} for part in splits.for_training()]
+
+    training, held = divide_moments(34)
+    assert set(training.values()) == set(held.values()) == {0, 1, 2}
+    later_training, later_held = divide_moments(140)
+    assert training.keys() <= later_training.keys() and held.keys() <= later_held.keys() and len(later_held) >= 7
+
+
+def test_a_held_out_scene_that_gains_a_new_class_moves_to_training(caplog):
+    photos = {(scene, 0) for scene in range(40)}
+    (scene, _), *others = sorted(divide(photos)[1])
+    frames = {(scene, moment) for moment in range(30)}
+    training, held = divide(photos | frames, label=lambda own: int(own == scene))
+    assert frames <= training | held and len(frames & training) >= 26 and set(others) <= held
+    assert "so they move to training" in caplog.text
+
+
+def test_clips_keep_their_sides_in_a_longer_copy_of_the_dataset():
+    def held_scenes(origin, length):
+        split = split_of([(scene, moment) for scene in range(12) for moment in range(length)])
+        held = Dataset(origin, "abc", {"train": lambda: dataclasses.replace(split, origin=origin)}).for_training()[1]
+        return {each.name.partition("_")[0] for each in held.annotations}
+
+    assert held_scenes("first", 3) == held_scenes("second", 9)
+
+
+@pytest.mark.parametrize("kind", ["mirrored", "fast pan", "letterboxed"])
+def test_groups_of_real_photos(shared, kind):
+    paths = sorted((shared / "data/coco128").rglob("*.jpg"))[:40]
+    photos = [cv2.resize(cv2.imread(str(path), cv2.IMREAD_REDUCED_COLOR_4), (128, 96)) for path in paths]
+    views = {
+        "mirrored": lambda photo: [photo, photo[:, ::-1]],
+        "fast pan": lambda photo: [photo[:, start : start + 96] for start in (0, 11, 22)],
+        "letterboxed": lambda photo: [np.pad(photo[12:-12], [(28, 28), (0, 0), (0, 0)])],
+    }[kind]
+    images = {f"clip{n}_{at}.png": view for n, photo in enumerate(photos) for at, view in enumerate(views(photo))}
+    thumbnails = near_duplicates.thumbnails_of(make_split([*images.values()], *[[[]] * len(images)] * 2, "a"))
+    groups = near_duplicates.group_near_duplicates(thumbnails, [*images], range(len(images)))
+    assert sum(len(group) == len(images) // 40 for group in groups) >= 38
 
 
 def test_no_class_is_taken_out_of_training_with_its_only_clip():

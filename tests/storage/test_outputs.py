@@ -99,13 +99,15 @@ def test_a_command_renews_its_own_output_and_none_comes_back_as_an_input(data):
         shutil.copy(data / "images/val/0.jpg", data / "run" / name)
     images = sorted(map(str, data.glob("images/*/*")))
     commands = {f"data/images/train/{name}": command for name, command in FILE_FLAGS.items()}
-    commands |= {"data/images/val": FOLDER_FLAGS[0], "data/found": f"predict {MODEL} data --draw --out"}
+    commands |= {"data/images/val": FOLDER_FLAGS[0], "data/found": f"predict {MODEL} data --draw --txt --out"}
     for out, command in commands.items():
         assert [run(command, out), run(command, out)] == [0, 0], command
     assert [each.path for each in addresses("data")] == [each.path for each in addresses("data/**/*")] == images
     os.remove(data / "data.yaml")
     dataset = open_dataset("data")
     assert sum(len(dataset.split(name)) for name in dataset.split_names) == len(images)
+    Path("data/found/labels/classes.txt").write_text("the model's own class")
+    assert open_dataset("data").classes == dataset.classes
     assert len(list(addresses("data/images/train/sheet.jpg"))) == 1
 
     shutil.copy(images[0], "data/images/train/sheet.jpg")  # a photo takes the sheet's name

@@ -17,7 +17,7 @@ from yolo_jax.storage import to_path
 from yolo_jax.training import checkpoints, run_folder
 from yolo_jax.training.launch import Run, Study
 from yolo_jax.training.origin import choose_config
-from yolo_jax.training.run_data import held_out_by
+from yolo_jax.training.run_data import held_out_by, open_run_data
 from yolo_jax.weights import saved
 
 
@@ -104,3 +104,28 @@ def test_a_run_resumes_with_the_values_that_it_derived_when_it_began(tmp_path, m
     folder = yolo_jax.train(expected["settings"]).folder
     assert len(list(Path("runs").iterdir())) == 1
     assert_close([line["loss"] for line in log_of(folder)], [line["loss"] for line in expected["log"]], 1e-3)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_runs_model_is_never_validated_on_what_it_was_trained_on(version, tmp_path, monkeypatch):
+    expected = enter_copy("1-held-out", tmp_path, monkeypatch)
+    if version > 1:
+        shutil.rmtree("runs")
+        expected = enter_copy("2-held-out", tmp_path, monkeypatch)
+    monkeypatch.setenv("YOLO_JAX_CACHE", str(tmp_path / "cache"))
+    (folder,) = Path("runs").iterdir()
+    further = open_run_data(choose_config(None, {"weights": folder, "data": "data"}))
+    assert [Path(each.name).name for each in further.validation.annotations] == expected["held out"]
+
+    for name in expected["held out"]:
+        Path("data", name).rename(name)
+    with pytest.raises(yolo_jax.UserError, match="Score it on images that it has never seen"):
+        held_out_by(folder, open_dataset("data"))
+
+    # A test set of its own is scored whole, even if it has one of the held-out images.
+    Path("test").mkdir()
+    for name in ("a", "b"):
+        Image.new("RGB", (9, 9), ord(name)).save(f"test/{name}.jpg")
+        Path(f"test/{name}.txt").write_text("0 0.5 0.5 0.5 0.5")
+    shutil.copy(expected["held out"][0], "test/b.jpg")
+    assert held_out_by(folder, open_dataset("test"), is_asked_for=False) is None

@@ -84,7 +84,7 @@ def _held_out(arguments: argparse.Namespace, dataset: Any) -> Any:
         return None
     from yolo_jax.training.run_data import held_out_by
 
-    return held_out_by(arguments.weights, dataset)
+    return held_out_by(arguments.weights, dataset, is_asked_for=dataset.means_held_out(arguments.split))
 
 
 def _report(arguments: argparse.Namespace, model: Any, split: Any, results: list[Any]) -> None:

@@ -14,6 +14,7 @@ from yolo_jax.data.example import Example
 from yolo_jax.data.fitting import shrink_to
 from yolo_jax.ops import Truths
 from yolo_jax.storage import replace_file
+from yolo_jax.storage.output_kinds import SHEET_COMMENT
 
 MOST_PICTURES = 16  # on one sheet
 LONGEST_JPEG_SIDE = 65_500
@@ -43,12 +44,14 @@ def save_sheet(path: epath.Path, pictures: Sequence[Image.Image]) -> None:
     sheet = Image.new("RGB", (columns * width, math.ceil(len(pictures) / columns) * height), "white")
     for index, picture in enumerate(pictures):
         sheet.paste(picture, (index % columns * width + 2, index // columns * height + 2))
-    save_picture(path, sheet)
+    save_picture(path, sheet, SHEET_COMMENT)
 
 
-def save_picture(path: epath.Path, picture: Image.Image) -> None:
+def save_picture(path: epath.Path, picture: Image.Image, comment: str = "") -> None:
     encoded = io.BytesIO()
-    Image.fromarray(shrink_to(np.asarray(picture), LONGEST_JPEG_SIDE)).save(encoded, "JPEG", quality=90)
+    Image.fromarray(shrink_to(np.asarray(picture), LONGEST_JPEG_SIDE)).save(
+        encoded, "JPEG", quality=90, comment=comment
+    )
     replace_file(path, encoded.getvalue())
 
 

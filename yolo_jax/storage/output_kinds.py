@@ -3,14 +3,12 @@
 The content is the only evidence that survives a copy or a move, and that the outputs of earlier releases also carry.
 """
 
-import contextlib
-import io
 import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 HEAD_BYTES = 2**14  # every kind is recognised within this much of a file's start
-SHEET_CELL, SHEET_COLUMNS = 484, 4  # a contact sheet's cells are this many pixels long, and at most so many in a row
+SHEET_COMMENT = "A sheet of pictures by yolo-jax"  # in its JPEG header
 
 
 class FileKind(NamedTuple):
@@ -30,20 +28,8 @@ def _starting_with(description: str, pattern: str) -> FileKind:
     return FileKind(description, re.compile(pattern.encode(), re.DOTALL).match)
 
 
-def _is_contact_sheet(head: bytes) -> bool:
-    """A sheet is a grid of cells of one size, saved with the header that Pillow gives a new image of quality 90."""
-    from PIL import Image
-
-    with contextlib.suppress(OSError, Image.DecompressionBombError), Image.open(io.BytesIO(head)) as picture:
-        Image.new("RGB", (1, 1)).save(blank := io.BytesIO(), "JPEG", quality=90)
-        header = blank.getvalue().partition(b"\xff\xc0")[0]  # the image's size follows this marker
-        is_grid = any(side % SHEET_CELL == 0 for side in picture.size)
-        return head.startswith(header) and is_grid and max(picture.size) <= SHEET_CELL * SHEET_COLUMNS
-    return False
-
-
 INSPECTION = _starting_with("a report of `inspect`", r'\{\n  "format": [^\n]*,\n.*  "boxes": \d+,\n  "classes": \[')
-CONTACT_SHEET = FileKind("a contact sheet of `inspect`", _is_contact_sheet)
+CONTACT_SHEET = _starting_with("a contact sheet of `inspect`", rf".{{6}}JFIF.{{,40}}{SHEET_COMMENT}")
 SCORES = _starting_with("the scores of `eval`", r'\{\n  "(ap|top1)": [^\n]*,\n  "(ap50|top5)": .*\n  "images": \d')
 COCO_RESULTS = _starting_with(
     "the COCO results of `eval`",

@@ -7,6 +7,7 @@ never change. When it resumes, its record is written again in today's format.
 import dataclasses
 import functools
 import inspect
+import os
 import posixpath
 import types
 from collections.abc import Hashable, Iterator, Sequence
@@ -20,9 +21,10 @@ from yolo_jax.data.sources.checksums import checksums_of
 from yolo_jax.data.sources.division import GivenSplits, Move, Role, moves_of
 from yolo_jax.identity import own_fields
 from yolo_jax.scaling import body_rate_for
-from yolo_jax.storage import digest
+from yolo_jax.storage import digest, is_remote
 from yolo_jax.threads import map_ahead
 from yolo_jax.training.identity import name_of
+from yolo_jax.training.run_folder import INPUTS, Record
 
 _SUFFIXES = (".jpg", ".jpeg", ".jfif", ".avif", ".png", ".webp", ".bmp", ".tif", ".tiff")
 _MARKS = ("update", "initial_state", "gain")
@@ -49,6 +51,22 @@ def noting_body_rate(stored: Config, unnamed_share: float | None) -> Config:
     if rate != body_rate_for(stored.optimiser.kind, unnamed_share):
         return stored
     return dataclasses.replace(stored, derived=nest(flatten(stored.derived) | {"optimiser.body_rate": rate}))
+
+
+def doubts_about(record: Record, training: Split, unnamed_share: float | None) -> Iterator[str]:
+    """Gives a warning for each fault that such a run may have, and that its record can't show."""
+    if not (training.remote or training.prepared or is_remote(record.folder)):
+        began = os.path.getmtime(record.folder / INPUTS) + 60  # A copy of both may give them times in any order.
+        if newer := [each.name for each in training.annotations if os.path.getmtime(each.name) > began]:
+            yield (
+                f"{len(newer)} training images are newer than this run, which an earlier release began and which has "
+                f"no checksum of most of them; the first is {newer[0]}. If they have changed, train into a new --out."
+            )
+    if record.config.loss.kind == "yolov5" and len(training.classes) == 1 and unnamed_share == 0:
+        yield (
+            "An earlier release began this run, and left an untrained factor in the scores of a lone class that the "
+            "weights knew. Its model may find nothing: train into a new --out."
+        )
 
 
 def identify_split(split: Split) -> str:

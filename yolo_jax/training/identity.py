@@ -3,6 +3,7 @@
 An edited loss must never be taken for the one that an earlier run was trained with.
 """
 
+import collections
 import dataclasses
 import dis
 import enum
@@ -29,6 +30,7 @@ from yolo_jax.storage import digest
 _FRAMEWORKS = {"yolo_jax", "jax", "jaxlib", "flax", "optax", "chex", "jaxtyping", "numpy", "scipy", "ml_dtypes"}
 _FRAMEWORKS |= sys.stdlib_module_names - {"__main__"}
 _MARKS = ("update", "initial_state", "gain")  # `with_gain` and `with_state` put these on a part
+_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 _RECORDING = ("append", "extend", "add")
 
 
@@ -80,10 +82,11 @@ def _traits(value: Any, visited: dict[int, Any]) -> Iterator[Any]:
 
 def _members(value: Any) -> list[Any]:
     """Gives all that a value's behaviour depends on."""
-    if isinstance(value, tuple | list):
-        return [*value, *([type(value)] if _is_users(type(value)) else [])]
-    if isinstance(value, Mapping):
-        return [item for pair in value.items() for item in pair]
+    if value is os.environ:  # A function's own variables are found by their names.
+        return []
+    if isinstance(value, tuple | list | collections.deque | Mapping):
+        items = itertools.chain.from_iterable(value.items()) if isinstance(value, Mapping) else value
+        return [*items, *(_members_of_object(value) if _is_users(type(value)) else [])]
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords, *map(vars(value).get, _MARKS)]
     if isinstance(value, types.MethodType):
@@ -116,15 +119,33 @@ def _members_of_function(function: types.FunctionType) -> list[Any]:
     read = {
         each.argval
         for each, following in itertools.pairwise(instructions)
-        if each.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
+        if each.opname in _LOADS
         and not (following.argval in _RECORDING and isinstance(_look_up(each.argval, function, cells), list | set))
     }
     referred = {name: _look_up(name, function, cells) for name in sorted(read)}
     imported = [_users_module(each.argval) for each in instructions if each.opname == "IMPORT_NAME"]
     attributes = sorted({each.argval for each in instructions if each.opcode in dis.hasname})
     from_modules = [_used_of(module, attributes) for module in (*referred.values(), *imported)]
+    flags = [
+        _setting_of(_look_up(each.argval, function, cells), following.argval)
+        for each, following in itertools.pairwise(instructions)
+        if each.argval in read and each.opname in _LOADS and following.opname == "LOAD_ATTR"
+    ]
+    texts = [each.argval for each in instructions if each.opname == "LOAD_CONST" and isinstance(each.argval, str)]
+    variables = [os.environ.get(text) for text in texts] if {"environ", "getenv"} & set(attributes) else []
     own = {name: value for name, value in vars(function).items() if not name.startswith("__")}
-    return [code, function.__defaults__, function.__kwdefaults__, own, marks, referred, from_modules]
+    return [code, function.__defaults__, function.__kwdefaults__, own, marks, referred, from_modules, flags, variables]
+
+
+def _setting_of(holder: Any, name: str) -> Any:
+    """Gives the value of an expression such as `FLAGS.alpha`, where a library's object holds the user's setting."""
+    if isinstance(holder, types.ModuleType | type) or _is_users(type(holder)):
+        return None
+    try:
+        value = getattr(holder, name)
+    except Exception:  # The part's own check reports this.
+        return None
+    return value if _is_plain(value) and not callable(value) else None
 
 
 def _members_of_object(value: Any) -> list[Any]:
@@ -196,8 +217,8 @@ def _content(cell: types.CellType) -> Any:
 
 def _is_plain(value: Any) -> bool:
     """Tells whether a value that a library holds is one that the user may have given it."""
-    if isinstance(value, tuple):
-        return all(map(_is_plain, value))
+    if isinstance(value, tuple | list | dict):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
     plain = str | numbers.Number | np.ndarray | jax.Array | types.FunctionType | functools.partial | None
     return isinstance(value, plain) or _is_users(type(value))
 

@@ -52,6 +52,8 @@ def find_idle_settings(
     objections = []
     for name, reason in reasons.items():
         value = _value(config, name)
+        if name.startswith("augment.") and value == 0:  # It asks for an augmentation to be off, and that is so.
+            continue
         if name in _NEVER_INHERITED or value not in _inherited_values(name, run, described):
             why = reason.format(name=name, value=value)
             objections.append(Objection(name, value, f"{_flag(name, value)} would do nothing: {why}{_reset(name)}."))

@@ -17,6 +17,7 @@ from yolo_jax.compiling import to_host
 from yolo_jax.config import Config
 from yolo_jax.data.classes import pair_classes
 from yolo_jax.data.inspection import check_before_training
+from yolo_jax.data.sources.checksums import checksums_of
 from yolo_jax.data.sources.file_dataset import log_files_in_no_split
 from yolo_jax.derived import as_asked
 from yolo_jax.errors import UserError
@@ -203,13 +204,15 @@ class Run:
 
     def _open(self, claim: Claim, keeper: Keeper, template: TrainState) -> Checkpoint | None:
         """The log and the best model may be ahead of the last checkpoint, or behind it."""
-        setup = self._setup
+        setup, trained = self._setup, checksums_of(self._setup.data.training)
         if not (record := self._own_record(claim.folder)):
-            run_folder.write_record(claim, self.config, self.inputs, setup.data.moves)
+            run_folder.write_record(claim, self.config, self.inputs, setup.data.moves, trained)
             run_folder.copy_plugins(claim, setup.loss.sources if setup.loss else {})
             return None
         if record.version < run_folder.FORMAT_VERSION:
-            run_folder.upgrade_record(claim, self.config, self.inputs, setup.data.moves)
+            for doubt in first_format.doubts_about(record, setup.data.training, setup.knowledge.unnamed_share):
+                logger.warning("%s", doubt)
+            run_folder.upgrade_record(claim, self.config, self.inputs, setup.data.moves, trained)
         if saved := keeper.checkpoints.latest(template):
             logger.info("Resuming after update %d of %d.", saved.state.step, setup.optimiser.steps)
             keeper.log(saved.history.lines)

@@ -7,9 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+import numpy as np
 from etils import epath
 
 from yolo_jax.config import LOSS_PARTS, Config, is_plugin
+from yolo_jax.data.example import Checksums
 from yolo_jax.data.sources.division import Move
 from yolo_jax.derived import derived_names
 from yolo_jax.errors import UserError
@@ -24,7 +26,7 @@ FORMAT_VERSION = 2  # of the record
 PLACES = ("data", "data_dir", "weights", "cfg", "names", "out")
 MAY_CHANGE = (*PLACES, "save_every", "save_seconds", "profile", "rematerialise", "patience")
 CONFIG, INPUTS, MOVES, METRICS = "config.yaml", "inputs.json", "held_out.jsonl", "metrics.jsonl"
-CHECKPOINTS = "checkpoints"
+CHECKPOINTS, TRAINED = "checkpoints", "trained_on.checksums"
 CURVES, BATCH, ASSIGNMENT = "curves.png", "batch.jpg", "assignment.png"
 EVENTS = "tensorboard/events.out.tfevents.{epoch:06d}"
 PREDICTIONS = "predictions.jpg"  # a run writes it last of all
@@ -97,22 +99,22 @@ def record_of_results(folder: epath.Path) -> Record | None:
     check_output_folder(folder, RUN)
     names = names_in(folder)
     results = sorted(names & {BEST_MODEL, METRICS}) + ([CHECKPOINTS] if names_in(folder / CHECKPOINTS) else [])
-    if not names >= {INPUTS, CONFIG} and (foreign := [*results, *sorted(names & {MOVES})]):
+    if not names >= {INPUTS, CONFIG} and (foreign := [*results, *sorted(names & {MOVES, TRAINED})]):
         raise UserError(
             f"{folder / foreign[0]} exists, and is not part of a run that can be resumed. Choose a new --out."
         )
     return read_record(folder) if results else None
 
 
-def write_record(claim: Claim, config: Config, inputs: Inputs, moves: Sequence[Move]) -> None:
+def write_record(claim: Claim, config: Config, inputs: Inputs, moves: Sequence[Move], trained: Checksums) -> None:
     _write_inputs(claim, inputs)  # This file comes first, as it marks the others as ours.
     _write_config(claim, config)
-    _write_moves(claim, moves)
+    _write_division(claim, moves, trained)
 
 
-def upgrade_record(claim: Claim, config: Config, inputs: Inputs, moves: Sequence[Move]) -> None:
+def upgrade_record(claim: Claim, config: Config, inputs: Inputs, moves: Sequence[Move], trained: Checksums) -> None:
     """Writes an older record again in today's format. It keeps its version until the last write."""
-    _write_moves(claim, moves)
+    _write_division(claim, moves, trained)
     _write_config(claim, config)
     _write_inputs(claim, inputs)
 
@@ -122,6 +124,10 @@ def copy_plugins(claim: Claim, sources: Mapping[str, Mapping[str, str]]) -> None
     for role, source in sources.items():
         for name, text in source.items():
             claim.write(f"plugins/{role}/{name}", text.encode())
+
+
+def read_trained_checksums(folder: epath.Path) -> Checksums:
+    return np.frombuffer(read_content(folder / TRAINED), "<u8")
 
 
 def read_log(folder: epath.Path) -> list[dict[str, Any]]:
@@ -154,7 +160,8 @@ def _write_config(claim: Claim, config: Config) -> None:
     claim.write(CONFIG, to_yaml(dataclasses.replace(_without_folders(config), out=None)).encode())
 
 
-def _write_moves(claim: Claim, moves: Sequence[Move]) -> None:
+def _write_division(claim: Claim, moves: Sequence[Move], trained: Checksums) -> None:
+    claim.write(TRAINED, trained.astype("<u8").tobytes())
     if moves or (claim.folder / MOVES).exists():
         claim.write(MOVES, "".join(f"{json.dumps(move._asdict())}\n" for move in moves).encode())
 

@@ -71,13 +71,17 @@ class Dataset:
         training, validation = apply_moves(given, choose_moves(given) if moves is None else moves)
         return _require_boxes(training), _require_boxes(validation)
 
+    def means_held_out(self, name: str | None) -> bool:
+        """Tells whether `for_evaluation(name)` gives the images that a run validates on."""
+        return name == "held-out" or not (name or self._only_name() or self._find("val"))
+
     def may_be_held_out(self, name: str | None) -> bool:
-        """Tells whether, for this name, a run's model is to be scored on the images that the run held out."""
-        return name == "held-out" or (name is None and (self._only_name() is not None or not self._find("val")))
+        """Tells whether, for this name, a run's model may have to be scored on the images that the run held out."""
+        return self.means_held_out(name) or (name is None and self._only_name() is not None)
 
     def for_evaluation(self, name: str | None = None, *, labelled: bool = True) -> Split:
         """The named split; by default the validation split, or the only one. "held-out" is what a run validates on."""
-        if name == "held-out" or not (name or self._only_name() or self._find("val")):
+        if self.means_held_out(name):
             return self.for_training()[1]
         if name is None and split_role(self._only_name() or "") in ("train", "trainval"):
             logger.warning(

@@ -1,7 +1,7 @@
 """Divides a dataset's images between training and validation, so that no image serves both."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -34,11 +34,14 @@ class Move(NamedTuple):
     checksum: str
 
 
-def choose_moves(given: GivenSplits) -> list[Move]:
-    """An image that is in both splits stays in validation, unless that would take too much from training."""
+def choose_moves(given: GivenSplits, inherited: Mapping[int, Side] | None = None) -> list[Move]:
+    """An image that is in both splits stays in validation, unless that would take too much from training.
+
+    `inherited` has the sides of images by their checksums, for use if some must be held out.
+    """
     training, validation = given
     if validation is None:
-        return _hold_out(training, "there is no separate validation split")
+        return _hold_out(training, "there is no separate validation split", inherited)
     trained, validated = checksums_of(training), checksums_of(validation)
     shared = np.setdiff1d(np.intersect1d(trained, validated), np.zeros(1, np.uint64))  # An unreadable file has 0.
     in_training, in_validation = (np.flatnonzero(np.isin(each, shared)).tolist() for each in (trained, validated))
@@ -51,7 +54,7 @@ def choose_moves(given: GivenSplits) -> list[Move]:
     if len(in_validation) < len(validation):
         logger.warning(message, validation.origin, len(in_validation))
         return moves_of(validation, "validation", in_validation, "none")
-    return _hold_out(training, "every validation image is also a training image")
+    return _hold_out(training, "every validation image is also a training image", inherited)
 
 
 def apply_moves(given: GivenSplits, moves: Sequence[Move]) -> tuple[Split, Split]:
@@ -78,8 +81,8 @@ def moves_of(split: Split, role: Role, positions: Iterable[int], use: Use) -> li
     return [Move(split.annotations[index].name, use, role, index, f"{checksums[index]:016x}") for index in positions]
 
 
-def _hold_out(training: Split, reason: str) -> list[Move]:
-    sides = choose_sides(training)
+def _hold_out(training: Split, reason: str, inherited: Mapping[int, Side] | None) -> list[Move]:
+    sides = choose_sides(training, inherited)
     held, unused = (np.flatnonzero(sides == side).tolist() for side in (Side.HELD_OUT, Side.NEITHER))
     logger.warning("%s: %s, so %d of its %d images are held out", training.origin, reason, len(held), len(training))
     if unused:

@@ -2,13 +2,14 @@
 
 Near-duplicates form a group, and a hash of a group's contents decides whether it is held out, so the choice for one
 group doesn't depend on the others. The cases in which it must (a small dataset, a video that gains or loses frames)
-are covered by the user's cache, which remembers the side of every image that has been given one.
+are covered by the user's cache, which remembers the side of every image that has been given one, wherever it lies.
 """
 
 import enum
 import hashlib
-from collections import Counter
-from collections.abc import Sequence
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -19,6 +20,8 @@ from yolo_jax.data.sources.cache import key_for, load_arrays, store_arrays
 from yolo_jax.data.sources.checksums import checksums_of
 from yolo_jax.data.sources.near_duplicates import Thumbnails, group_near_duplicates, have_near_duplicates, thumbnails_of
 from yolo_jax.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 # These are shares of the labelled images. The last is passed only where no smaller group can be held out.
 EXPECTED_SHARE, LEAST_SHARE, GREATEST_SHARE = 0.1, 0.05, 0.25
@@ -34,48 +37,71 @@ class Side(enum.IntEnum):
     NEITHER = 3  # a new image that is a near-duplicate of images on both sides
 
 
-def choose_sides(split: Split) -> Sides:
-    """Gives each image's Side. Both the training and the held-out side get at least one image with boxes."""
+def choose_sides(split: Split, inherited: Mapping[int, Side] | None = None) -> Sides:
+    """Gives each image's Side. Both the training and the held-out side get at least one image with boxes.
+
+    `inherited` has, by checksum, the sides that images had in the run whose model is to be trained further.
+    """
     labelled = np.array([len(annotation.boxes) > 0 for annotation in split.annotations])
     if labelled.sum() < 2:
         raise UserError(f"{split.origin}: one labelled image is too few to both train and validate on. Add more.")
-    key, checksums = key_for("held out", split.origin), checksums_of(split).tolist()
-    stored = load_arrays(key)
-    remembered = dict(zip(stored["checksums"].tolist(), stored["sides"].tolist(), strict=True)) if stored else {}
-    sides = hosts.from_first(np.array([remembered.get(each, Side.UNDECIDED) for each in checksums], np.int8))
-    if sides.all() and _has_both_sides(sides, labelled):
-        return sides
+    keys, checksums = (key_for("held out"), key_for("held out", split.origin)), checksums_of(split).tolist()
+    anywhere, here = map(_recall, keys)
+    known = anywhere | here | dict(inherited or {})
+    sides = hosts.from_first(np.array([known.get(each, Side.UNDECIDED) for each in checksums], np.int8))
 
-    thumbnails, names = thumbnails_of(split), [annotation.name for annotation in split.annotations]
-    if hosts.is_first():  # Rounding could give another host other groups.
-        groups = sorted(group_near_duplicates(thumbnails, names, checksums), key=lambda group: _draw(group, checksums))
-        sides = _extend(sides, groups, split, labelled, thumbnails)
-        if not _has_both_sides(sides, labelled):  # All the images of one side have been removed from the dataset.
-            sides = _extend(np.zeros_like(sides), groups, split, labelled, thumbnails)
-        remembered |= {each: side for each, side in zip(checksums, sides.tolist(), strict=True) if side != Side.NEITHER}
-        known, their_sides = np.array([*remembered], np.uint64), np.array([*remembered.values()], np.int8)
-        store_arrays(key, {"checksums": known, "sides": their_sides})
-    return hosts.from_first(sides)
+    if not (sides.all() and _has_both_sides(sides, labelled)):
+        thumbnails, names = thumbnails_of(split), [annotation.name for annotation in split.annotations]
+        if hosts.is_first():  # Rounding could give another host other groups.
+            groups = group_near_duplicates(thumbnails, names, checksums)
+            groups.sort(key=lambda group: _draw(group, checksums))
+            sides = _extend(sides, groups, split, labelled, thumbnails)
+            if not _has_both_sides(sides, labelled):  # All the images of one side have been removed from the dataset.
+                sides = _extend(np.zeros_like(sides), groups, split, labelled, thumbnails)
+        sides = hosts.from_first(sides)
+
+    chosen = {each: side for each, side in zip(checksums, sides.tolist(), strict=True) if side != Side.NEITHER}
+    for key, before, now in zip(keys, (anywhere, here), (chosen | anywhere, here | chosen), strict=True):
+        if now != before:
+            store_arrays(key, {"checksums": np.array([*now], np.uint64), "sides": np.array([*now.values()], np.int8)})
+    return sides
+
+
+def _recall(key: str) -> dict[int, int]:
+    stored = load_arrays(key)
+    return dict(zip(stored["checksums"].tolist(), stored["sides"].tolist(), strict=True)) if stored else {}
 
 
 def _extend(
     earlier: Sides, groups: Sequence[Group], split: Split, labelled: Bool[np.ndarray, "images"], thumbnails: Thumbnails
 ) -> Sides:
-    """Gives the undecided images a side, and moves no other. The groups are in the order of their draws."""
+    """Gives the undecided images a side. The groups are in the order of their draws."""
     sides, checksums = earlier.copy(), checksums_of(split).tolist()
-    for group in groups:
-        if earlier[group].any() and not earlier[group].all():
-            sides[group] = _follow_their_group(earlier[group], thumbnails[group])
-
-    undecided = [group for group in groups if not sides[group[0]]]
-    total, held = labelled.sum(), labelled[sides == Side.HELD_OUT].sum()
-    least, class_sizes = max(LEAST_SHARE * total, 1), _images_by_class(split, range(len(split)))
+    total, class_sizes = labelled.sum(), _images_by_class(split, range(len(split)))
 
     def may_leave_training(group: Group) -> bool:
         """A group that has most of a class's images is needed to learn that class."""
         own_sizes = _images_by_class(split, group.tolist()) if len(group) > 1 else {}
         return all(2 * size <= class_sizes[label] for label, size in own_sizes.items())
 
+    scenes = []  # These are the new images of each group that has to be cut in two, if too little is held out.
+    for group in (group for group in groups if earlier[group].any() and not earlier[group].all()):
+        is_new, is_trained = earlier[group] == Side.UNDECIDED, earlier[group] == Side.TRAINING
+        if is_trained.any():
+            sides[group[is_new]] = _sides_beside_training(earlier[group], thumbnails[group])
+            scenes += [group[is_new]] if not may_leave_training(group) else []
+        elif may_leave_training(group):
+            sides[group] = Side.HELD_OUT
+        else:
+            sides[group] = Side.TRAINING
+            scenes.append(group[is_new])
+            logger.warning(
+                "%s and its near-duplicates now hold most of a class's images, so they move to training.",
+                split.annotations[group[~is_new][0]].name,
+            )
+
+    undecided = [group for group in groups if not sides[group[0]]]
+    held, least = labelled[sides == Side.HELD_OUT].sum(), max(LEAST_SHARE * total, 1)
     for group in undecided:
         size = labelled[group].sum()
         is_wanted = _draw(group, checksums) < EXPECTED_SHARE or (held < least and size > 0)
@@ -86,26 +112,30 @@ def _extend(
     if held < least and (possible := [group for group in others if len(group) > 1 and may_leave_training(group)]):
         sides[min(possible, key=len)] = Side.HELD_OUT
     elif held < least:
-        # These images are all of one scene, or of one for each class. Its last tenth shares the least with the rest.
-        for group in others:
-            members = group[labelled[group]]
-            if len(members) > 1:
-                last = members[-max(round(EXPECTED_SHARE * len(members)), 1) :]
-                copies = members[np.isin(checksums_of(split)[members], checksums_of(split)[last])]
-                sides[copies if len(copies) < len(members) else last] = Side.HELD_OUT
+        for scene in (*others, *scenes):
+            sides[_last_tenth(scene[labelled[scene] & (sides[scene] != Side.NEITHER)], split, class_sizes)] = (
+                Side.HELD_OUT
+            )
     sides[sides == Side.UNDECIDED] = Side.TRAINING
     return sides
 
 
-def _follow_their_group(sides: Sides, thumbnails: Thumbnails) -> Sides:
-    """Gives the sides of one group's images, some of which are new."""
+def _last_tenth(scene: Group, split: Split, class_sizes: Mapping[int, int]) -> Group:
+    """Gives the images of one scene that share the least with the rest: of each class's, the last in order of name."""
+    by_rarest_class = defaultdict[int, list[int]](list)
+    for index in scene.tolist():
+        by_rarest_class[min(split.annotations[index].labels.tolist(), key=class_sizes.__getitem__)].append(index)
+    runs = [each for each in by_rarest_class.values() if len(each) > 1] or ([scene.tolist()] if len(scene) > 1 else [])
+    last = np.array([index for each in runs for index in each[-max(round(EXPECTED_SHARE * len(each)), 1) :]], int)
+    with_copies = scene[np.isin(checksums_of(split)[scene], checksums_of(split)[last])]
+    return with_copies if len(with_copies) < len(scene) else last
+
+
+def _sides_beside_training(sides: Sides, thumbnails: Thumbnails) -> Sides:
+    """Gives the sides of a group's new images. They are trained on, unless they show an unseen held-out scene."""
     is_new, is_held, is_trained = (sides == side for side in (Side.UNDECIDED, Side.HELD_OUT, Side.TRAINING))
-    if not is_trained.any():
-        return np.full_like(sides, Side.HELD_OUT)
     unseen = thumbnails[is_held][~have_near_duplicates(thumbnails[is_held], thumbnails[is_trained])]
-    sides = sides.copy()
-    sides[is_new] = np.where(have_near_duplicates(thumbnails[is_new], unseen), Side.NEITHER, Side.TRAINING)
-    return sides
+    return np.where(have_near_duplicates(thumbnails[is_new], unseen), Side.NEITHER, Side.TRAINING)
 
 
 def _draw(group: Group, checksums: Sequence[int]) -> float:

@@ -16,6 +16,8 @@ _FILLERS = "set|data|dataset|images|image|imgs|img|labels|annotations|annots|xml
 _GLUED_FILLER = re.compile(rf"(?:{_FILLERS})$")
 _FILLER = re.compile(rf"{_FILLERS}|\d+")
 _BEYOND_DOUBT = re.compile(r"(?:obj_)?([a-z]+?)[_ -]?(?:set|data|images|imgs|\d+)")  # train_set, test2
+_GLUED_ROLE = re.compile(r"(.+?)(train|training|val|valid|validation|test|testing)")
+_OTHER_WORDS = {"eval": "val", "evaluation": "val", "holdout": "test", "heldout": "test"}  # as in pets-eval
 
 
 class _Name(NamedTuple):
@@ -94,8 +96,9 @@ def _roles(folders: Collection[str]) -> dict[str, str]:
     """Gives the role of each name that is a split's. For a name in doubt, the other names decide."""
     names = {name for folder in folders for name in folder.split("/")}
     parsed = {name: each for name in names if (each := _parse(name))}
+    glued = _glued_roles(names - parsed.keys())
     if all(each.is_certain for each in parsed.values()):
-        return {name: each.role for name, each in parsed.items()}
+        return glued | {name: each.role for name, each in parsed.items()}
     roles_by_subject = defaultdict[tuple[str, ...], set[str]](set)
     for each in parsed.values():
         roles_by_subject[each.subject].add(each.role)
@@ -111,12 +114,26 @@ def _roles(folders: Collection[str]) -> dict[str, str]:
             return True
         if name.others in bare_names and name.ends_in_role and name.role != "train":  # pets and pets-test
             return True
+        if (
+            name.ends_in_role and not unmarked and {("train", True), ("test", True)} <= in_doubt
+        ):  # day-train, night-test
+            return True
         # Few things have "val" in their names, so it is enough that a training folder is named in the same way.
         if name.role == "val":
             return "val" not in certain and ("train" in certain or ("train", name.ends_in_role) in in_doubt)
         return name.role == "train" and "val" not in certain and ("val", name.ends_in_role) in in_doubt
 
-    return {name: each.role for name, each in parsed.items() if is_split(each)}
+    return glued | {name: each.role for name, each in parsed.items() if is_split(each)}
+
+
+def _glued_roles(names: Iterable[str]) -> dict[str, str]:
+    """Gives the roles of names such as petstrain and petsval, which count only together."""
+    by_subject = defaultdict[str, dict[str, str]](dict)
+    for name in names:
+        if glued := _GLUED_ROLE.fullmatch(name.lower()):
+            by_subject[glued[1]][name] = split_role(glued[2]) or ""
+    pairs = (roles for roles in by_subject.values() if len(roles) > 1 and "train" in roles.values())
+    return {name: role for roles in pairs for name, role in roles.items()}
 
 
 def _parse(name: str) -> _Name | None:
@@ -125,6 +142,8 @@ def _parse(name: str) -> _Name | None:
         return _Name(role, (), (), ends_in_role=True, is_certain=True)
     words = words_in(name)
     roles = {word: role for word in words if (role := split_role(_GLUED_FILLER.sub("", word)))}
+    if not roles and len(words) > 1:
+        roles = {word: _OTHER_WORDS[word] for word in words if word in _OTHER_WORDS}
     if len(roles) != 1:
         return None
     [(role_word, role)] = roles.items()

@@ -19,6 +19,7 @@ from yolo_jax.data.sources.numbering import Classes, class_lists_in
 from yolo_jax.data.sources.split_folders import group_by_split, note_on_other, problems_by_split, splits_of_folders
 from yolo_jax.data.sources.yolo_labels import read_split
 from yolo_jax.errors import UserError, map_or_refuse
+from yolo_jax.storage.outputs import JOB
 
 Readers = dict[str, Callable[[], Split]]
 
@@ -108,6 +109,7 @@ def _find_classes(
 ) -> list[str]:
     """Joins the folder's files of class names, and the data.yaml of each dataset that is in it."""
     folders = [at for at, name in files.entries(folder, {".txt", ".names", ".labels"}) if is_names_file(name)]
+    folders = [at for at in folders if not _are_predicted_labels_of_others(at, images)]
     folders += [path.parent for path in described if _any_within(images, path.parent)]
     # The training split numbers the classes; another can only add to them.
     folders.sort(key=lambda at: (at != folder, "train" not in map(split_role, at.relative_to(folder).parts)))
@@ -117,6 +119,13 @@ def _find_classes(
             raise UserError(f"{one.path} and {other.path} name different classes. Make them agree, or remove one.")
     first, *others = [list(each.names) for each in lists] or [[]]
     return first + [name for name in dict.fromkeys(name for names in others for name in names) if name not in first]
+
+
+def _are_predicted_labels_of_others(folder: epath.Path, images: Sequence[str]) -> bool:
+    """The labels of `predict --txt` belong to a dataset only if its `images` folder is beside them."""
+    if folder.name != "labels" or not (folder.parent / JOB).exists():
+        return False
+    return not any(_any_within(images, folder.parent / name) for name in ("images", "Images", "JPEGImages"))
 
 
 def _any_within(paths: Sequence[str], folder: epath.Path) -> bool:
