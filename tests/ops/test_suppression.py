@@ -18,6 +18,9 @@ SETTINGS = [
     replace(BASE, agnostic=True, multi_label=True, nms="diou"),
     replace(BASE, nms="diou", diou_exponent=0.6),
     replace(BASE, iou=1.0, score=0.0),
+    replace(BASE, multi_label=True, score=0.001, classes=(0, 2)),
+    replace(BASE, agnostic=True, multi_label=True, classes=(1, 2)),
+    replace(BASE, classes=(1,)),
 ]
 
 
@@ -39,6 +42,7 @@ def naive_nms(boxes, scores, settings):
         (-score, box, label)
         for (box, label), score in np.ndenumerate(scores)
         if score > settings.score and (settings.multi_label or label == scores[box].argmax())
+        if settings.classes is None or label in settings.classes
     ]
     kept = []
     for _, box, label in sorted(candidates):
@@ -84,6 +88,19 @@ def test_loose_bounds_change_nothing(settings):
         boxes, scores = scene(seed)
         bounds = scores.max(axis=1) + np.random.default_rng(seed).integers(0, 5, BOXES) / 8
         assert_same(jax.device_get(run(boxes, scores, bounds)), boxes, scores, settings)
+
+
+@pytest.mark.parametrize("levels", [8, 2**20])
+def test_many_classes_for_each_box_equal_the_naive_loop(levels):
+    boxes, settings = scene(1)[0][:150], replace(BASE, multi_label=True, max_boxes=600)
+    scores = (np.random.default_rng(0).integers(levels, size=(150, 21)) / levels).astype(np.float32)
+    assert_same(jax.device_get(jax.jit(nms, static_argnums=2)(boxes, scores, settings)), boxes, scores, settings)
+
+
+def test_in_a_long_chain_of_overlaps_every_other_box_is_kept():
+    boxes = np.arange(BOXES, dtype=np.float32)[:, None] * np.float32([3, 0, 3, 0]) + np.float32([0, 0, 10, 10])
+    found = nms(boxes, np.full((BOXES, 1), 0.5), BASE)
+    np.testing.assert_array_equal(found.boxes[found.valid], boxes[::2])
 
 
 def test_a_faint_box_behind_a_huge_crowd_is_found():

@@ -86,6 +86,7 @@ def detect(levels: Sequence[Level], settings: Suppression) -> Detections:
 
     A score never exceeds its objectness, so boxes and classes are decoded only for the slots that NMS asks about.
     """
+    in_batch = levels[0].raw.shape[0] != 1
 
     def detect_in_image(levels: Sequence[Level]) -> Detections:
         objectness = jax.nn.sigmoid(jnp.concatenate([level.slots[:, 4] for level in levels]))
@@ -100,9 +101,9 @@ def detect(levels: Sequence[Level], settings: Suppression) -> Detections:
                 probabilities = jnp.where(reached, level.probabilities(raw), probabilities)
             return boxes, objectness[indices, None] * probabilities
 
-        return lazy_nms(objectness, lookup, settings)
+        return lazy_nms(objectness, lookup, settings, in_batch=in_batch)
 
-    if levels[0].raw.shape[0] == 1:  # without vmap, loops and conditions skip work for real
+    if not in_batch:  # without vmap, loops and conditions skip work for real
         single = detect_in_image(jax.tree.map(lambda x: x[0], levels))
         return jax.tree.map(lambda x: x[None], single)
     return jax.vmap(detect_in_image)(levels)

@@ -20,8 +20,11 @@ from jaxtyping import Array, Bool, Float, Int
 
 from yolo_jax.config import Suppression
 from yolo_jax.ops.iou import diou, iou
+from yolo_jax.ops.ranking import top_k
 
 ROUND_SIZE = 256  # boxes looked at together: it sets the speed, never the result
+LOW_SCORE = 0.05  # Below this threshold a photo has thousands of candidates, and above it a few hundred at most.
+BOUNDS_MULTIPLE = 16
 GONE = -jnp.inf
 SOFT = ("soft", "soft-linear")
 LOG_OF_ZERO = -1e4  # finite, for matrix products
@@ -44,29 +47,58 @@ class _Kept(NamedTuple):
     total: Int[Array, ""]
 
 
+class _Round(NamedTuple):
+    """Some boxes, in the order of their indices. Each has one candidate, or one for every class."""
+
+    indices: Int[Array, "k"]
+    boxes: Float[Array, "k 4"]
+    scores: Float[Array, "k per_box"]
+    labels: Int[Array, "k per_box"]
+
+
+class _Rival(NamedTuple):
+    """The best that is left out of a round. Only the candidates that beat it can be decided in that round."""
+
+    score: Float[Array, ""]
+    index: Int[Array, ""]
+
+    def loses_to(self, scores: Float[Array, "..."], indices: Int[Array, "..."]) -> Bool[Array, "..."]:
+        return (scores > GONE) & ((scores > self.score) | ((scores == self.score) & (indices < self.index)))
+
+
 def nms(
     boxes: Float[Array, "*batch n 4"], scores: Float[Array, "*batch n classes"], settings: Suppression
 ) -> Detections:
     """Suppress each image's candidates. Under `jax.jit`, `settings` is static."""
     chex.assert_shape(boxes, (*scores.shape[:-1], 4))
-    if boxes.ndim > 2:
-        return jax.vmap(partial(nms, settings=settings))(boxes, scores)
-    boxes, scores = jnp.asarray(boxes), jnp.asarray(scores)
-    return lazy_nms(jnp.nanmax(scores, axis=-1), lambda indices: (boxes[indices], scores[indices]), settings)
+
+    def in_image(boxes: Float[Array, "n 4"], scores: Float[Array, "n classes"], in_batch: bool) -> Detections:
+        bounds = jnp.nanmax(scores, axis=-1)
+        return lazy_nms(bounds, lambda indices: (boxes[indices], scores[indices]), settings, in_batch=in_batch)
+
+    suppress: Callable[..., Detections] = partial(in_image, in_batch=boxes.ndim > 2)
+    for _ in boxes.shape[:-2]:
+        suppress = jax.vmap(suppress)
+    return suppress(jnp.asarray(boxes), jnp.asarray(scores))
 
 
-def lazy_nms(bounds: Float[Array, "n"], lookup: Lookup, settings: Suppression) -> Detections:
+def lazy_nms(bounds: Float[Array, "n"], lookup: Lookup, settings: Suppression, *, in_batch: bool = False) -> Detections:
     """`nms` for one image, which asks `lookup` only for the boxes that may matter.
 
     No score of a box may exceed its bound; for a detector, objectness is such a bound. Each round looks up the boxes
     with the highest bounds, takes candidates for as long as they beat every bound outside the round, and lowers the
     bounds of its boxes to their best remaining scores.
+
+    Under `jax.vmap`, pass `in_batch=True`. It makes the rounds larger and fewer, and doesn't change the result.
     """
     zeros = partial(jnp.zeros, settings.max_boxes)
     nothing = Detections(jnp.zeros((settings.max_boxes, 4)), zeros(float), zeros(int), zeros(bool))
     if len(bounds) == 0:
         return nothing
-    round_size = min(ROUND_SIZE, len(bounds))
+    size = min(_round_size(settings, in_batch), len(bounds))
+    take = _take_one_by_one if settings.nms in SOFT else _take_together
+    # A round is compared with the first rows of the detections alone, if the others are still padding.
+    filled_rows = sorted({0, min(size, settings.max_boxes), settings.max_boxes})
 
     def unfinished(state: tuple[Array, _Kept]) -> Bool[Array, ""]:
         bounds, kept = state
@@ -74,19 +106,18 @@ def lazy_nms(bounds: Float[Array, "n"], lookup: Lookup, settings: Suppression) -
 
     def play_round(state: tuple[Array, _Kept]) -> tuple[Array, _Kept]:
         bounds, kept = state
-        # Without the barrier, XLA merges the slices below into top_k, and then sorts all the bounds.
-        top_bounds, top_indices = jax.lax.optimization_barrier(jax.lax.top_k(bounds, round_size + 1))
-        indices = jnp.sort(top_indices[:-1])  # so that argmax gives a tie to the lower index
+        top_bounds, top_indices = top_k(bounds, size + 1)
+        indices = jnp.sort(top_indices[:-1])  # so that a tie goes to the lower index
         boxes, scores = lookup(indices)
-        scores = candidates(scores, settings)
-        scores = jax.lax.cond(
-            kept.total > 0, lambda: _remove_suppressed(scores, boxes, indices, kept, settings), lambda: scores
-        )
-        best, kept = _take_greedily(scores, boxes, indices, kept, top_bounds[-1], top_indices[-1], settings)
+        chosen = _Round(indices, boxes, *_scores_and_labels(scores, settings))
+        comparisons = [partial(_after_suppression, chosen, kept, rows, settings) for rows in filled_rows]
+        scores = jax.lax.switch((kept.total > np.array(filled_rows[:-1])).sum(), comparisons)
+        best, kept = take(chosen._replace(scores=scores), kept, _Rival(top_bounds[-1], top_indices[-1]), settings)
         return bounds.at[indices].set(best, unique_indices=True), kept
 
-    # The extra bound stands outside every round, even when a round holds all the boxes.
-    bounds = jnp.append(jnp.where(bounds > settings.score, bounds, GONE), GONE)
+    # An extra bound stands outside every round, even when a round holds all the boxes. More spare `top_k` its padding.
+    padding = 0, 1 + -(len(bounds) + 1) % BOUNDS_MULTIPLE
+    bounds = jnp.pad(jnp.where(bounds > settings.score, bounds, GONE), padding, constant_values=GONE)
     return jax.lax.while_loop(unfinished, play_round, (bounds, _Kept(nothing, zeros(int), jnp.array(0))))[1].detections
 
 
@@ -95,7 +126,34 @@ def candidates(scores: Float[Array, "... classes"], settings: Suppression) -> Fl
     scores, labels = jnp.where(scores > settings.score, scores, GONE), np.arange(scores.shape[-1], dtype=np.int32)
     if not settings.multi_label:
         scores = jnp.where(labels == scores.argmax(axis=-1, keepdims=True), scores, GONE)
-    return scores if settings.classes is None else jnp.where(np.isin(labels, settings.classes), scores, GONE)
+    return _of_wanted_classes(scores, labels, settings)
+
+
+def _round_size(settings: Suppression, in_batch: bool) -> int:
+    """A round's work grows with the square of its size, but a batch plays as many rounds as its slowest image needs."""
+    if settings.nms in SOFT:
+        return ROUND_SIZE
+    if settings.score < LOW_SCORE:
+        return 2 * ROUND_SIZE if in_batch else ROUND_SIZE
+    return ROUND_SIZE if in_batch else ROUND_SIZE // 2
+
+
+def _of_wanted_classes(scores: Float[Array, "..."], labels: Array | np.ndarray, settings: Suppression) -> Array:
+    if settings.classes is None:
+        return scores
+    return jnp.where((labels[..., None] == np.array(settings.classes)).any(axis=-1), scores, GONE)
+
+
+def _scores_and_labels(
+    scores: Float[Array, "k classes"], settings: Suppression
+) -> tuple[Float[Array, "k per_box"], Int[Array, "k per_box"]]:
+    """Returns what `candidates` does, but only each box's best where no other could be taken."""
+    if settings.multi_label and not settings.agnostic:
+        return candidates(scores, settings), jnp.indices(scores.shape)[1]
+    scores = candidates(scores, settings) if settings.multi_label else jnp.where(scores > settings.score, scores, GONE)
+    best, classes = scores.max(axis=1, keepdims=True), scores.shape[1]
+    labels = jnp.where(scores == best, jnp.arange(classes), classes).min(axis=1, keepdims=True)  # argmax, vectorised
+    return _of_wanted_classes(best, labels, settings), labels
 
 
 def _overlaps(a: Float[Array, "... 4"], b: Float[Array, "... 4"], settings: Suppression) -> Bool[Array, "..."]:
@@ -115,51 +173,95 @@ def _decayed(scores: Float[Array, "..."], log_decay: Float[Array, "..."], settin
     return jnp.where(scores > settings.score, scores, GONE)
 
 
-def _remove_suppressed(
-    scores: Float[Array, "k classes"],
-    boxes: Float[Array, "k 4"],
-    indices: Int[Array, "k"],
-    kept: _Kept,
-    settings: Suppression,
-) -> Float[Array, "k classes"]:
-    """Remove what earlier rounds took, and what that suppresses."""
-    earlier = kept.detections
-    its_class = (earlier.labels[:, None] == jnp.arange(scores.shape[1])) | settings.agnostic  # (max_boxes, classes)
-    its_class, same = (its_class & earlier.valid[:, None]).astype(float), indices[:, None] == kept.indices
+def _after_suppression(chosen: _Round, kept: _Kept, rows: int, settings: Suppression) -> Float[Array, "k per_box"]:
+    """Returns the scores without the first `rows` detections of earlier rounds, and without what those suppress."""
+    indices, boxes, scores, labels = chosen
+    if rows == 0:
+        return scores
+    earlier, earlier_indices = jax.tree.map(lambda each: each[:rows], kept[:2])
+
+    def sum_within_class(effects: Float[Array, "k rows"], precision: str) -> Float[Array, "k per_box"]:
+        if scores.shape[1] == 1:
+            competes = earlier.valid & ((labels == earlier.labels) | settings.agnostic)
+            return jnp.where(competes, effects, 0).sum(axis=1, keepdims=True)
+        its_class = earlier.valid[:, None] & (earlier.labels[:, None] == jnp.arange(scores.shape[1]))
+        return jnp.matmul(effects, its_class.astype(float), precision=precision)
+
+    same = indices[:, None] == earlier_indices
     if settings.nms in SOFT:
-        logs = jnp.where(same, LOG_OF_ZERO, _log_decay(boxes[:, None], earlier.boxes, settings))  # (k, max_boxes)
-        return _decayed(scores, jnp.matmul(logs, its_class, precision="highest"), settings)
-    hits = (_overlaps(boxes[:, None], earlier.boxes, settings) | same).astype(float) @ its_class
-    return jnp.where(hits > 0, GONE, scores)
+        logs = jnp.where(same, LOG_OF_ZERO, _log_decay(boxes[:, None], earlier.boxes, settings))
+        return _decayed(scores, sum_within_class(logs, "highest"), settings)
+    hits = _overlaps(boxes[:, None], earlier.boxes, settings) | same
+    return jnp.where(sum_within_class(hits.astype(float), "default") > 0, GONE, scores)
 
 
-def _take_greedily(
-    scores: Float[Array, "k classes"],
-    boxes: Float[Array, "k 4"],
-    indices: Int[Array, "k"],
-    kept: _Kept,
-    rival_bound: Float[Array, ""],
-    rival_index: Int[Array, ""],
-    settings: Suppression,
+def _take_together(
+    chosen: _Round, kept: _Kept, rival: _Rival, settings: Suppression
 ) -> tuple[Float[Array, "k"], _Kept]:
-    """Take candidates until the best box outside the round could beat them. Gives each box's best remaining score."""
+    """Decides at once on the best k candidates that beat the rival. Also returns each box's best undecided score."""
+    scores, ranks = chosen.scores, jnp.arange(len(chosen.indices))
+    best, places = top_k(scores.ravel(), len(ranks))
+    is_among_best = _Rival(best[-1], places[-1] + 1).loses_to(scores, jnp.arange(scores.size).reshape(scores.shape))
+    is_decided = is_among_best & rival.loses_to(scores, chosen.indices[:, None])
+
+    rows, columns = jnp.divmod(places, scores.shape[1])
+    boxes, indices = chosen.boxes[rows], chosen.indices[rows]
+    labels = chosen.labels[rows, 0] if scores.shape[1] == 1 else columns
+    competes = (ranks[:, None] < ranks) & ((labels[:, None] == labels) | settings.agnostic)
+    is_taken = _survivors(rival.loses_to(best, indices), competes & _overlaps(boxes, boxes[:, None], settings))
+    kept = _appended(kept, Detections(boxes, best, labels, is_taken), indices)
+    return jnp.where(is_decided, GONE, scores).max(axis=1), kept
+
+
+def _survivors(is_candidate: Bool[Array, "k"], suppresses: Bool[Array, "k k"]) -> Bool[Array, "k"]:
+    """Returns the candidates that greedy NMS keeps. `suppresses[i, j]` says that i, if it is kept, removes a later j.
+
+    What no possible survivor suppresses is sure to survive, and what a sure survivor suppresses is no longer possible.
+    The two sets meet after as many steps as the longest chain of suppressions needs, which on photos is a few.
+    """
+
+    def unsuppressed(by: Bool[Array, "k"]) -> Bool[Array, "k"]:
+        return is_candidate & ~(suppresses & by[:, None]).any(axis=0)
+
+    def narrow(sets: tuple[Array, Array]) -> tuple[Array, Array]:
+        possible = unsuppressed(by=sets[0])
+        return unsuppressed(by=possible), possible
+
+    start = unsuppressed(by=is_candidate), is_candidate
+    return jax.lax.while_loop(lambda sets: (sets[0] != sets[1]).any(), narrow, start)[0]
+
+
+def _appended(kept: _Kept, found: Detections, indices: Int[Array, "k"]) -> _Kept:
+    """Adds the valid rows of `found`, in their order, as far as there is room. It gathers, as TPUs scatter slowly."""
+    places, count = jnp.arange(len(kept.indices)) - kept.total, found.valid.sum()
+    is_new = (places >= 0) & (places < count)
+    rows = jnp.argsort(~found.valid, stable=True)[jnp.clip(places, 0, len(indices) - 1)]
+
+    def merged(old: Array, new: Array) -> Array:
+        return jnp.where(jnp.expand_dims(is_new, range(1, old.ndim)), new[rows].astype(old.dtype), old)
+
+    boxes, scores, labels = map(merged, kept.detections[:3], found[:3])
+    detections = Detections(boxes, scores, labels, kept.detections.valid | is_new)
+    return _Kept(detections, merged(kept.indices, indices), kept.total + count)
+
+
+def _take_one_by_one(
+    chosen: _Round, kept: _Kept, rival: _Rival, settings: Suppression
+) -> tuple[Float[Array, "k"], _Kept]:
+    """Does the same for Soft-NMS, where each detection changes the order of the remaining candidates."""
+    indices, boxes, scores, labels = chosen
 
     def beats_rival(state: tuple[Array, Array, _Kept]) -> Bool[Array, ""]:
         _, best, kept = state
-        score, index = best.max(), indices[best.argmax()]
-        wins = (score > rival_bound) | ((score == rival_bound) & (index < rival_index))
-        return wins & (score > GONE) & (kept.total < settings.max_boxes)
+        return rival.loses_to(best.max(), indices[best.argmax()]) & (kept.total < settings.max_boxes)
 
     def take(state: tuple[Array, Array, _Kept]) -> tuple[Array, Array, _Kept]:
         scores, best, kept = state
         winner = best.argmax()
-        label = scores[:, winner].argmax()
-        its_class, same = (jnp.arange(len(scores))[:, None] == label) | settings.agnostic, indices == indices[winner]
-        if settings.nms in SOFT:
-            logs = jnp.where(same, LOG_OF_ZERO, _log_decay(boxes, boxes[winner], settings))
-            scores = _decayed(scores, its_class * logs, settings)
-        else:
-            scores = jnp.where(its_class & (_overlaps(boxes, boxes[winner], settings) | same), GONE, scores)
+        label = labels[winner, scores[:, winner].argmax()]
+        its_class, same = (label == labels.T) | settings.agnostic, indices == indices[winner]
+        logs = jnp.where(same, LOG_OF_ZERO, _log_decay(boxes, boxes[winner], settings))
+        scores = _decayed(scores, its_class * logs, settings)
         found = Detections(boxes[winner], best[winner], label, jnp.array(True))
         detections = jax.tree.map(lambda rows, row: rows.at[kept.total].set(row), kept.detections, found)
         return (
