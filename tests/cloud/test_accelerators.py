@@ -5,6 +5,7 @@ import re
 import jax
 import numpy as np
 import pytest
+from gathers import slow_gathers
 from samples import assert_close, randomly_filled, three_convs
 
 import yolo_jax
@@ -41,6 +42,7 @@ def test_the_step_and_the_detector_lower_for_tpu_and_cuda(shapes, recipe):
             convolutions = [line for line in text.splitlines() if "stablehlo.convolution" in line]
             assert convolutions and all(line.endswith("bf16>") for line in convolutions)
             assert not re.search(r"[<x]f64>|callback|stablehlo\.(send|recv|outfeed)", text)
+            assert platform != "tpu" or not slow_gathers(text, pixels=64 * 64)
 
 
 def test_rematerialising_gives_the_same_update(shapes):

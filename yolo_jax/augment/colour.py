@@ -34,13 +34,14 @@ def scale_hsv(image: Image, gains: Float[Array, "3"]) -> Image:
 
 
 def turn_hsv(image: Image, changes: Float[Array, "*#pixels 3"]) -> Image:
-    turn, saturation, value = jnp.unstack(changes, axis=-1)
+    turn, saturation, value = jnp.split(changes, 3, axis=-1)
     return _change_hsv(image, turn, 1.0, saturation, value)
 
 
 def _change_hsv(image: Image, turn: Array | float, *gains: Array | float) -> Image:
     """Multiply and turn the hue (round the circle), and multiply the saturation and value (both clipped)."""
-    red, green, blue = jnp.unstack(image, axis=-1)
+    # The channels' axis stays throughout. Unstacking and stacking it would cost a GPU another pass over the image.
+    red, green, blue = jnp.split(image, 3, axis=-1)
     value = jnp.maximum(jnp.maximum(red, green), blue)
     chroma = value - jnp.minimum(jnp.minimum(red, green), blue)
     lead = jnp.where(
@@ -51,8 +52,8 @@ def _change_hsv(image: Image, turn: Array | float, *gains: Array | float) -> Ima
     saturation = jnp.minimum(chroma / jnp.maximum(value, 1e-12) * gains[1], 1)
     value = jnp.minimum(value * gains[2], 1)
 
-    phases = (_wrap(hue + start) for start in (5, 3, 1))
-    return jnp.stack([value * (1 - saturation * jnp.clip(jnp.minimum(k, 4 - k), 0, 1)) for k in phases], axis=-1)
+    phases = _wrap(hue + jnp.array([5, 3, 1]))
+    return value * (1 - saturation * jnp.clip(jnp.minimum(phases, 4 - phases), 0, 1))
 
 
 def _wrap(sixths: Array) -> Array:

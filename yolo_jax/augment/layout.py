@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from yolo_jax.ops import Truths, area, size
 
@@ -38,26 +38,35 @@ class Layout(NamedTuple):
         high = jnp.minimum(jnp.maximum(*ends), jnp.where(QUADRANTS, self.extent, self.cut))
         return low, high
 
+    def determinant(self) -> Float[Array, ""]:
+        (a, b), (c, d) = self.camera
+        return a * d - b * c
+
+    def inverse_camera(self) -> Float[Array, "2 2"]:
+        (a, b), (c, d) = self.camera
+        return jnp.array([[d, -b], [-c, a]]) / self.determinant()
+
     def scene_points(
         self, output_size: int, *, upright: bool
     ) -> tuple[Float[Array, "#size size"], Float[Array, "size #size"]]:
         """The x and y that each output pixel shows. `upright` promises that the camera neither turns nor shears."""
-        (a, b), (c, d) = self.camera
-        inverse = jnp.array([[d, -b], [-c, a]]) / (a * d - b * c)
+        (a, b), (c, d) = self.inverse_camera()
         centres = jnp.arange(output_size) + 0.5
-        if upright:
-            x, y = ((centres[:, None] - self.shift) * jnp.diagonal(inverse)).T
-            return x[None, :], y[:, None]
-        x, y = jnp.unstack(transform(inverse, jnp.stack(jnp.meshgrid(centres, centres), -1) - self.shift), axis=-1)
-        return x, y
+        x, y = centres[None, :] - self.shift[0], centres[:, None] - self.shift[1]
+        return (x * a, y * d) if upright else (x * a + y * b, x * c + y * d)
 
     def by_quadrant(
         self, values: Float[Array, "4 n"], output_size: int, *, upright: bool
     ) -> Float[Array, "size size n"]:
         """For each output pixel, the values of the tile whose quadrant it shows."""
         x, y = self.scene_points(output_size, upright=upright)
-        right, below = (x >= self.cut[0])[..., None], (y >= self.cut[1])[..., None]
-        return jnp.where(below, jnp.where(right, values[3], values[2]), jnp.where(right, values[1], values[0]))
+        return of_tile(values, (2 * (y >= self.cut[1]) + (x >= self.cut[0]))[..., None])
+
+
+def of_tile(values: Shaped[Array, "4 ..."], tiles: Int[Array, "..."]) -> Shaped[Array, "..."]:
+    """Chooses `values[tile]`, which broadcasts with `tiles`. It selects, as a TPU gathers one element at a time."""
+    upper, lower = (jnp.where(tiles & 1, values[row + 1], values[row]) for row in (0, 2))
+    return jnp.where(tiles & 2, lower, upper)
 
 
 def place_truths(
@@ -69,13 +78,15 @@ def place_truths(
     needed: Visibility,
 ) -> Truths:
     """Move truths from their tiles' pixels to the output's. One that is too little in view becomes padding."""
-    low, high = layout.windows(sizes)
-    corners = truths.boxes.reshape(-1, 2, 2) * layout.scales[tiles, None] + layout.offsets[tiles, None]
-    corners = jnp.stack([corners.min(axis=1), corners.max(axis=1)], axis=1)
-    in_scene = jnp.clip(corners, low[tiles, None], high[tiles, None]).reshape(-1, 4)
-    corners = transform(layout.camera, in_scene[:, [[0, 1], [2, 1], [0, 3], [2, 3]]]) + layout.shift
+    scale, offset, low, high = (
+        of_tile(each, tiles[:, None]) for each in (layout.scales, layout.offsets, *layout.windows(sizes))
+    )
+    ends = truths.boxes[:, :2] * scale + offset, truths.boxes[:, 2:] * scale + offset
+    start, end = jnp.clip(jnp.minimum(*ends), low, high), jnp.clip(jnp.maximum(*ends), low, high)
+    in_scene = jnp.concatenate([start, end], axis=-1)
+    corners = transform(layout.camera, jnp.where(QUADRANTS, end[:, None], start[:, None])) + layout.shift
     boxes = jnp.clip(jnp.concatenate([corners.min(axis=1), corners.max(axis=1)], axis=-1), 0, output_size)
-    whole_area = area(in_scene) * jnp.abs(jnp.linalg.det(layout.camera))
+    whole_area = area(in_scene) * jnp.abs(layout.determinant())
     valid = truths.valid & (size(in_scene) > 0).all(axis=-1) & _enough_is_left(boxes, whole_area, needed)
     return Truths(jnp.where(valid[:, None], boxes, 0), truths.labels, valid)
 

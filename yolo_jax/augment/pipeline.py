@@ -113,8 +113,8 @@ def _compact(mixed: Labelled) -> Labelled:
     if not isinstance(mixed.labels, Truths):
         return mixed
     capacity = len(mixed.labels.valid) // 2
-    places = jnp.arange(capacity) + capacity * mixed.labels.valid[capacity:]
-    return mixed._replace(labels=jax.tree.map(lambda x: x[places], mixed.labels))
+    first, second = (jax.tree.map(lambda x, at=at: x[at : at + capacity], mixed.labels) for at in (0, capacity))
+    return mixed._replace(labels=jax.vmap(optax.tree.where)(second.valid, second, first))
 
 
 def _is_upright(settings: Augment) -> bool:
@@ -125,9 +125,8 @@ def _render(
     key: Array, canvases: Canvases, sample: Sample, layout: Layout, settings: Augment, size: int
 ) -> Float[Array, "size size 3"]:
     upright, recoloured = _is_upright(settings), settings.hue or settings.saturation or settings.value
-    draw = partial(
-        resample, canvases.pixels, sample.images, canvases.sizes[sample.images], layout, size, upright=upright
-    )
+    sizes, mosaic = canvases.sizes[sample.images], bool(settings.mosaic)
+    draw = partial(resample, canvases.pixels, sample.images, sizes, layout, size, upright=upright, mosaic=mosaic)
     if settings.kind == "yolov5":
         return jitter_hsv(key, draw() / 255, settings) if recoloured else draw() / 255
 

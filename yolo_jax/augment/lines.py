@@ -1,0 +1,84 @@
+"""Resampling that moves only whole lines of pixels, because a TPU gathers single pixels one at a time.
+
+A TPU also pads an array's last axis to 128, so a pixel here is one 32-bit word, and never an axis of three channels.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, Shaped
+
+BITS, STEPS = 10, 4  # A channel has ten bits, so it counts quarters of a grey level.
+RADIX = 4  # A roll is made of one pass for each of its digits in this base.
+
+
+def pack(channels: Shaped[Array, "3 *pixels"]) -> Int[Array, "*pixels"]:
+    """Packs red, green and blue, which are in [0, 255]."""
+    red, green, blue = jnp.round(channels.astype(float) * STEPS).astype(jnp.int32)
+    return red | (green << BITS) | (blue << 2 * BITS)
+
+
+def unpack(words: Int[Array, "*pixels"]) -> Float[Array, "3 *pixels"]:
+    shifts = jnp.expand_dims(BITS * jnp.arange(3), range(1, words.ndim + 1))
+    return ((words >> shifts) & (2**BITS - 1)) / STEPS
+
+
+def blend(
+    before: Shaped[Array, "..."], after: Shaped[Array, "..."], weight: Float[Array, "..."]
+) -> Float[Array, "..."]:
+    return before * (1 - weight) + after * weight
+
+
+def warp(
+    canvas: Int[Array, "side side"],
+    size: Int[Array, "2"],
+    matrix: Float[Array, "2 2"],
+    origin: Float[Array, "2"],
+    output_size: int,
+) -> Int[Array, "size size"]:
+    """Output pixel (x, y) shows the canvas at `matrix @ (x, y) + origin`. The image of `size` repeats its edges.
+
+    It resamples every row and then every column (Catmull and Smith, 1980). That interpolates along the canvas's rows
+    and the output's columns, so it differs a little from bilinear interpolation in fine detail, and not in position.
+    """
+    # The output's columns must cross the rows at 45 degrees or more. If they don't, the rows and columns swap roles.
+    swapped = jnp.abs(matrix[0, 1]) > jnp.abs(matrix[1, 1])
+    ((a, b), (c, d)), (left, top), (width, height) = (jnp.where(swapped, x[::-1], x) for x in (matrix, origin, size))
+    rows = jnp.where(swapped, canvas, canvas.T)  # Each lies along the first axis.
+    slope = b / d
+    rows = _resample_lines(rows, width, left + slope * (jnp.arange(len(canvas)) - top), a - slope * c, output_size)
+    return _resample_lines(rows.T, height, top + c * jnp.arange(output_size), d, output_size)
+
+
+def _resample_lines(
+    lines: Int[Array, "side n"], length: Int[Array, ""], starts: Float[Array, "n"], step: Float[Array, ""], count: int
+) -> Int[Array, "count n"]:
+    """Reads each line at `count` points, from its own start and a common step apart. It has `length` pixels."""
+    distances = step * jnp.arange(count)
+    whole_starts, whole_distances = jnp.floor(starts).astype(int), jnp.floor(distances).astype(int)
+    rolled = _roll_each(lines, whole_starts)
+    last = jnp.where(jnp.arange(len(lines))[:, None] == length - 1, lines, 0).sum(axis=0)
+
+    def read(tap: int) -> Int[Array, "count n"]:
+        places = (whole_distances + tap)[:, None] + whole_starts
+        inside = rolled[(whole_distances + tap) % len(lines)]
+        return jnp.where(places < 0, lines[0], jnp.where(places < length, inside, last))
+
+    # The two fractions may add up to more than a pixel, so a point lies between two of three taps.
+    fractions, (first, second, third) = (
+        (distances - whole_distances)[:, None] + (starts - whole_starts),
+        map(read, range(3)),
+    )
+    carry = fractions >= 1
+    before, after = jnp.where(carry, second, first), jnp.where(carry, third, second)
+    return pack(blend(unpack(before), unpack(after), fractions - carry))
+
+
+def _roll_each(lines: Int[Array, "side n"], starts: Int[Array, "n"]) -> Int[Array, "side n"]:
+    """Rolls each line so that it begins at its own start, by choosing among rolls of all the lines together."""
+    starts, place = starts % len(lines), 1
+    while place < len(lines):
+        digits = jnp.broadcast_to(starts // place % RADIX, lines.shape)
+        rolls = [jnp.roll(lines, -digit * place, axis=0) for digit in range(RADIX)]
+        # Fused into one loop, the passes would read RADIX times as much with each further digit.
+        lines, place = jax.lax.optimization_barrier(jax.lax.select_n(digits, *rolls)), place * RADIX
+    return lines
