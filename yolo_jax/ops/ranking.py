@@ -25,6 +25,7 @@ def top_k(values: Float[Array, "n"], k: int) -> tuple[Float[Array, "k"], Int[Arr
 
 
 def _sorted_start(values: Float[Array, "n"], k: int) -> tuple[Float[Array, "k"], Int[Array, "k"]]:
-    # Without the barrier, XLA merges a slice of the result into top_k, and then sorts all values on a CPU too.
-    largest, indices = jax.lax.optimization_barrier(jax.lax.top_k(values, k))
+    # Without barriers, XLA merges a slice of the result into top_k, and then sorts all values on a CPU too.
+    # One barrier round both results makes it abort when it compiles for several devices.
+    largest, indices = map(jax.lax.optimization_barrier, jax.lax.top_k(values, k))
     return largest, indices

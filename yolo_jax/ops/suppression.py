@@ -24,7 +24,7 @@ from yolo_jax.ops.ranking import top_k
 
 ROUND_SIZE = 256  # boxes looked at together: it sets the speed, never the result
 LOW_SCORE = 0.05  # Below this threshold a photo has thousands of candidates, and above it a few hundred at most.
-BOUNDS_MULTIPLE = 16
+BOUNDS_MULTIPLE = 16  # The bounds are padded to this once, so that `top_k` need not pad them in every round.
 GONE = -jnp.inf
 SOFT = ("soft", "soft-linear")
 LOG_OF_ZERO = -1e4  # finite, for matrix products
@@ -115,7 +115,7 @@ def lazy_nms(bounds: Float[Array, "n"], lookup: Lookup, settings: Suppression, *
         best, kept = take(chosen._replace(scores=scores), kept, _Rival(top_bounds[-1], top_indices[-1]), settings)
         return bounds.at[indices].set(best, unique_indices=True), kept
 
-    # An extra bound stands outside every round, even when a round holds all the boxes. More spare `top_k` its padding.
+    # An extra bound stands outside every round, even when a round holds all the boxes.
     padding = 0, 1 + -(len(bounds) + 1) % BOUNDS_MULTIPLE
     bounds = jnp.pad(jnp.where(bounds > settings.score, bounds, GONE), padding, constant_values=GONE)
     return jax.lax.while_loop(unfinished, play_round, (bounds, _Kept(nothing, zeros(int), jnp.array(0))))[1].detections
