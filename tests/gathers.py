@@ -7,7 +7,7 @@ GATHER = re.compile(r'"stablehlo\.gather".*: \(tensor<([\dx]*)x(\w+)>, tensor<([
 
 
 def slow_gathers(text, pixels):
-    """Returns those with `pixels` indices or more, and those that read batches of float images with a last axis of 3."""
+    """Returns those with `pixels` indices or more, and those from batches of float images with a last axis of 3."""
     lines = [line for line in text.splitlines() if '"stablehlo.gather"' in line]
     assert lines
     slow = []

@@ -3,6 +3,8 @@
 A TPU also pads an array's last axis to 128, so a pixel here is one 32-bit word, and never an axis of three channels.
 """
 
+from collections.abc import Iterable
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
@@ -22,9 +24,8 @@ def unpack(words: Int[Array, "*pixels"]) -> Float[Array, "3 *pixels"]:
     return ((words >> shifts) & (2**BITS - 1)) / STEPS
 
 
-def blend(
-    before: Shaped[Array, "..."], after: Shaped[Array, "..."], weight: Float[Array, "..."]
-) -> Float[Array, "..."]:
+def blend(pair: Iterable[Shaped[Array, "..."]], weight: Float[Array, "..."]) -> Float[Array, "..."]:
+    before, after = pair
     return before * (1 - weight) + after * weight
 
 
@@ -70,7 +71,7 @@ def _resample_lines(
     )
     carry = fractions >= 1
     before, after = jnp.where(carry, second, first), jnp.where(carry, third, second)
-    return pack(blend(unpack(before), unpack(after), fractions - carry))
+    return pack(blend(map(unpack, (before, after)), fractions - carry))
 
 
 def _roll_each(lines: Int[Array, "side n"], starts: Int[Array, "n"]) -> Int[Array, "side n"]:

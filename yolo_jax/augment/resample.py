@@ -95,16 +95,16 @@ def resample(
 def _by_pixels(pool: Pool, view: _View) -> Image:
     (columns, across), (rows, down) = view.taps(0, view.tiles), view.taps(1, view.tiles)
     images = of_tile(view.images, view.tiles)
-    upper, lower = (blend(*(pool[images, row, column] for column in columns), across[..., None]) for row in rows)
-    return _rows_from(blend(upper, lower, down[..., None])[None], jnp.zeros(len(view.y), int), view)
+    upper, lower = (blend((pool[images, row, column] for column in columns), across[..., None]) for row in rows)
+    return _rows_from(blend((upper, lower), down[..., None])[None], jnp.zeros(len(view.y), int), view)
 
 
 def _by_lines(pool: Pool, view: _View) -> Image:
     """Blends rows first: for each output row, that of the left tile beside that of the right one. Then columns."""
     (columns, across), (rows, down) = view.taps(0, view.tiles_of_columns), view.taps(1, view.tiles_of_rows)
     images = of_tile(view.images, view.tiles_of_rows)
-    strips = blend(*(pool[images, row] for row in rows), down[..., None, None]).transpose(1, 2, 0, 3)
-    halves = blend(*(strips[view.right, column] for column in columns), across[..., None, None])
+    strips = blend((pool[images, row] for row in rows), down[..., None, None]).transpose(1, 2, 0, 3)
+    halves = blend((strips[view.right, column] for column in columns), across[..., None, None])
     return _rows_from(halves.swapaxes(1, 2), view.below[:, 0], view)
 
 
@@ -131,8 +131,8 @@ def _by_lines_of_words(pool: Pool, view: _View) -> Image:
 
     across, down = (view.taps(axis, view.tiles)[1] for axis in (0, 1))
     columns = view.taps(0, view.tiles_of_columns)[0]
-    left, right = (blend(*(read(strip, column) for strip in strips), down) for column in columns)
-    return view.filled(jnp.moveaxis(blend(left, right, across), 0, -1))
+    left, right = (blend((read(strip, column) for strip in strips), down) for column in columns)
+    return view.filled(jnp.moveaxis(blend((left, right), across), 0, -1))
 
 
 def _by_warps(pool: Pool, view: _View, tiles: int) -> Image:

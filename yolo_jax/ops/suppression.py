@@ -60,10 +60,10 @@ class _Rival(NamedTuple):
     """The best that is left out of a round. Only the candidates that beat it can be decided in that round."""
 
     score: Float[Array, ""]
-    index: Int[Array, ""]
+    place: Int[Array, ""]  # A tie goes to the lower place.
 
-    def loses_to(self, scores: Float[Array, "..."], indices: Int[Array, "..."]) -> Bool[Array, "..."]:
-        return (scores > GONE) & ((scores > self.score) | ((scores == self.score) & (indices < self.index)))
+    def loses_to(self, scores: Float[Array, "..."], places: Int[Array, "..."]) -> Bool[Array, "..."]:
+        return (scores > GONE) & ((scores > self.score) | ((scores == self.score) & (places < self.place)))
 
 
 def nms(
