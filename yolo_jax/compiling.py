@@ -51,20 +51,39 @@ def to_host(outputs: Any) -> Any:
 
 
 class Compiled:
-    """A program's compilations, one for each shape and device. They are freed with this object."""
+    """A program's compilations, one for each shape and set of devices. They are freed with this object."""
 
     def __init__(self, program: Callable[..., Any]) -> None:
         # JAX keeps a compilation for as long as the jitted function lives, so that function is ours alone.
         def call(*arguments: Any) -> Any:
             return program(*arguments)
 
-        self._nestable = jax.jit(call)
+        self._call, self._nestable = call, jax.jit(call)
+        self._sharded: dict[Any, Any] = {}
+        self._compiling: dict[Any, threading.Lock] = {}
         self._with_options = functools.cache(lambda **options: jax.jit(call, compiler_options=options))
 
     def run(self, *arguments: Any, wide_vectors: bool = False) -> Any:
         """Returns the outputs as NumPy arrays. JAX takes the compiler's options only outside other transformations."""
         refuse_forked_process()
         return to_host(self._with_options(**compiler_options(wide_vectors=wide_vectors))(*arguments))
+
+    def sharded(self, variables: Any, batch: jax.ShapeDtypeStruct) -> Any:
+        """Returns the executable in which each device of the batch's sharding runs the program on its own rows.
+
+        Any thread may ask for it, and it is compiled once. Equal programs must take variables of the same shapes.
+        """
+        refuse_forked_process()
+        with self._compiling.setdefault(batch, threading.Lock()):
+            if batch not in self._sharded:
+                mesh, rows = batch.sharding.mesh, batch.sharding.spec
+                specs = {"in_specs": (jax.sharding.PartitionSpec(), rows), "out_specs": rows}
+                on_each_device = jax.shard_map(self._call, mesh=mesh, check_vma=False, **specs)
+                # XLA would share a GPU program's tuning among all hosts, and the others may never compile this one.
+                alone = {"xla_gpu_shard_autotuning": False} if jax.process_count() > 1 else {}
+                lowered = jax.jit(on_each_device).lower(variables, batch)
+                self._sharded[batch] = lowered.compile(compiler_options() | alone)
+            return self._sharded[batch]
 
     def nested(self, *arguments: Any) -> Any:
         """Calls the program in a way that also works inside the user's `jit` or `vmap`."""

@@ -286,7 +286,7 @@ class Inference(Suppression):
     ] = None  # type: ignore[assignment]
     image_size: Annotated[ImageSize | None, "the input's long side (default: the model's own)"] = None
     square: Annotated[bool, "pad every image to a square, not to the nearest of five shapes"] = False
-    batch_size: Annotated[BatchSize | None, "images per call (default: 1 on a CPU, otherwise 32)"] = None
+    batch_size: Annotated[BatchSize | None, "images per call (default: 1 on a CPU, otherwise 32 a device)"] = None
     precision: Annotated[Precision, "of activations; auto is bfloat16 on GPUs and TPUs"] = "auto"
 
 

@@ -1,6 +1,7 @@
 """Reading ahead and writing behind, so that the devices wait for neither."""
 
 import collections
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -27,6 +28,12 @@ def in_chunks(items: Sequence[T], remote: bool) -> list[Sequence[T]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
+def chunks_of(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    rest = iter(items)
+    while chunk := list(itertools.islice(rest, size)):
+        yield chunk
+
+
 class UntilFailure(Generic[T]):
     """Ends where its items raise an error, so that the work on the earlier ones can be finished before it is raised."""
 
@@ -50,18 +57,24 @@ def map_ahead(function: Callable[[T], U], items: Iterable[T], threads: int) -> I
 
     If `items` raises an error, the results of its earlier items come first.
     """
-    executor, source = ThreadPoolExecutor(threads), UntilFailure(items)
+    executor = ThreadPoolExecutor(threads)
     try:
-        running: collections.deque[Future[U]] = collections.deque()
-        for item in source:
-            running.append(executor.submit(function, item))
-            while running and (len(running) > 2 * threads or running[0].done()):
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
-        source.raise_failure()
+        yield from results_in_order((executor.submit(function, item) for item in items), 2 * threads)
     finally:
         executor.shutdown(wait=False, cancel_futures=True)
+
+
+def results_in_order(futures: Iterable[Future[U]], ahead: int) -> Iterator[U]:
+    """Takes up to `ahead` futures beyond the one that it waits for. Their source's error follows their results."""
+    source, running = UntilFailure(futures), collections.deque[Future[U]]()
+    for future in source:
+        running.append(future)
+        del future  # It would keep its result alive while the next is waited for.
+        while running and (len(running) > ahead or running[0].done()):
+            yield running.popleft().result()
+    while running:
+        yield running.popleft().result()
+    source.raise_failure()
 
 
 class Writer:

@@ -17,7 +17,7 @@ from yolo_jax.bulk import contents, predict_to_folder
 from yolo_jax.data.convert import write_tfds
 from yolo_jax.data.shapes import generate_shapes
 from yolo_jax.errors import UserError
-from yolo_jax.inference import Detector, Found
+from yolo_jax.inference import Detector, Found, reading
 from yolo_jax.report.detections import as_record
 
 PAST = (1_600_000_000, 1_600_000_000)
@@ -157,8 +157,8 @@ def test_a_link_that_points_elsewhere_only_while_the_job_reads_it(predict, detec
 
     save("one/x.bmp", 0), save("two/x.bmp", 1), point("one")
     with monkeypatch.context() as patch:
-        read = yolo_jax.bulk.job.numbered_images
-        patch.setattr(yolo_jax.bulk.job, "numbered_images", lambda own: point("two") or read(own))
+        read = reading.numbered_images
+        patch.setattr(reading, "numbered_images", lambda own: point("two") or read(own))
         assert predict("in")[0] == fresh(detector, "in")
     point("one")
     assert predict("in") == (fresh(detector, "in"), 1)

@@ -10,7 +10,7 @@ import posixpath
 import re
 import sqlite3
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from etils import epath
 from tqdm import tqdm
@@ -20,6 +20,7 @@ from yolo_jax.bulk import contents
 from yolo_jax.bulk.description import REPLACED, RESULT_FILES, Description, earlier_sources
 from yolo_jax.bulk.labels import check_room_for_labels, write_labels
 from yolo_jax.bulk.ledger import Ledger, key_of
+from yolo_jax.bulk.lines import with_lines
 from yolo_jax.bulk.parts import (
     PROGRESS,
     Entry,
@@ -36,20 +37,22 @@ from yolo_jax.errors import UserError
 from yolo_jax.forking import refuse_forked_process
 from yolo_jax.inference import Unreadable
 from yolo_jax.inference.addresses import Address, NoImages, addresses
-from yolo_jax.inference.inputs import Encoded, Source, numbered_images
-from yolo_jax.inference.predictor import Predictor
-from yolo_jax.report.detections import as_record
+from yolo_jax.inference.inputs import numbered_images
+from yolo_jax.inference.sources import Encoded, Fitted, Source
 from yolo_jax.stopping import StopRequest
 from yolo_jax.storage import Claim, absolute, check_outputs, digest, names_in, to_path
 from yolo_jax.storage.output_kinds import DETECTION_LINES
 from yolo_jax.storage.outputs import DETECTIONS, JOB, PICTURES, check_writable, has_drawn_name
 from yolo_jax.storage.paths import move_file, real_path
 
+if TYPE_CHECKING:  # Worker processes import this package, and must not load JAX.
+    from yolo_jax.inference.predictor import Predictor
+
 logger = logging.getLogger(__name__)
 
 
 def predict_to_folder(
-    model: Predictor[Any],
+    model: "Predictor[Any]",
     sources: Sequence[str],
     out: epath.PathLike,
     *,
@@ -142,30 +145,41 @@ def _discard_damaged(claim: Claim, parts: Sequence[str]) -> None:
 
 
 def _predict(
-    model: Predictor[Any], own: Iterator[Address], turn: int, pictures: epath.Path | None, font: str | None
+    model: "Predictor[Any]", own: Iterator[Address], turn: int, pictures: epath.Path | None, font: str | None
 ) -> Iterator[Entry]:
-    waiting: collections.deque[Answer] = collections.deque()
+    waiting: collections.deque[tuple[Any, ...]] = collections.deque()  # each Answer's fields before its result
 
-    def images() -> Iterator[Source]:
-        stamp = None
-        for address, number, image in numbered_images(own):
+    def images(files: Iterator[tuple[Address, int, Any]]) -> Iterator[Source]:
+        key, stamp = "", None
+        for address, number, image in files:
             checksum, is_last = None, not isinstance(image, Frame) or image.is_last
-            if isinstance(image, Encoded):
-                stamp, checksum = contents.evidence_of_image(address, image)
+            if isinstance(image, Fitted):
+                key, stamp, checksum = image.evidence
+            elif isinstance(image, Encoded):
+                key, stamp, checksum = _key_and_evidence(address, image)
             elif number == 0:
+                key = key_of(address)
                 stamp = contents.looked_up_stamp(address) if isinstance(image, Frame) else address.stamp
             if is_last and (number or isinstance(image, Frame)):
                 stamp, checksum = contents.evidence_after_frames(address, stamp)
             to_draw = image if pictures and not isinstance(image, Unreadable) else None
-            waiting.append(Answer(address, number, is_last, stamp, checksum, to_draw))
+            waiting.append((address, key, number, is_last, stamp, checksum, to_draw))
             yield image
 
-    answers: Iterator[Answer] = (waiting.popleft()._replace(result=result) for result in model.try_predict(images()))
-    for each in drawing(answers, pictures, font) if pictures else answers:
-        if failed := isinstance(each.result, Unreadable):
-            logger.warning("%s", each.result.error)
-        key, line = key_of(each.address), json.dumps(as_record(each.result))
-        yield Entry(key, each.stamp, each.is_drawn, failed, line, each.number, each.is_last, each.checksum, turn)
+    with model.file_reader(_key_and_evidence) as reader:
+        # A picture is drawn from the file's content, which a worker process would not send back.
+        results = model.try_predict(images(numbered_images(own) if pictures else reader.numbered_images(own)))
+        answers = (Answer._make((*waiting.popleft(), result, False)) for result in results)
+        for each, line in with_lines(drawing(answers, pictures, font) if pictures else answers, reader):
+            if failed := isinstance(each.result, Unreadable):
+                logger.warning("%s", each.result.error)
+            yield Entry(
+                each.key, each.stamp, each.is_drawn, failed, line, each.number, each.is_last, each.checksum, turn
+            )
+
+
+def _key_and_evidence(address: Address, image: Encoded) -> tuple[str, str | None, str]:
+    return key_of(address), *contents.evidence_of_image(address, image)
 
 
 def _finish(ledger: Ledger, claim: Claim, mark: str) -> tuple[int, int]:

@@ -1,6 +1,5 @@
 """Which images a job has, and every result that it has stored. It is a temporary database, so memory stays flat."""
 
-import dataclasses
 import heapq
 import itertools
 import json
@@ -52,7 +51,7 @@ class Ledger:
         self._database.executescript(_TABLES)
         self._database.create_function("name_in", 1, _name_in, deterministic=True)
         self._database.create_function("order_of", 1, _order_of, deterministic=True)
-        rows = ((key_of(each), each.stamp, json.dumps(dataclasses.astuple(each))) for each in images)
+        rows = ((key_of(each), each.stamp, json.dumps(each.as_tuple())) for each in images)
         self._database.executemany("INSERT OR IGNORE INTO images (key, stamp, address) VALUES (?, ?, ?)", rows)
 
     def enter_earlier(self, parts: Iterable[Part], *, draw: bool) -> None:

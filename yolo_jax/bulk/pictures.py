@@ -15,7 +15,7 @@ import numpy as np
 from etils import epath
 
 from yolo_jax.bulk.description import REPLACED
-from yolo_jax.bulk.ledger import Stored, key_of
+from yolo_jax.bulk.ledger import Stored
 from yolo_jax.data.frames import Frame
 from yolo_jax.data.video import VideoWriter
 from yolo_jax.errors import BucketError, UserError
@@ -35,6 +35,7 @@ LONGEST_STEM = 56  # characters; at four bytes each, a name still fits in 255 by
 
 class Answer(NamedTuple):
     address: Address
+    key: str
     number: int  # among the answers for its address
     is_last: bool  # of those
     stamp: str | None
@@ -58,7 +59,7 @@ def drawing(answers: Iterator[Answer], folder: epath.Path, font: str | None) -> 
 
     def path_of(answer: Answer) -> epath.Path:
         result = answer.result
-        return folder / picture_name(key_of(answer.address), result.image, result.frame, result.time)
+        return folder / picture_name(answer.key, result.image, result.frame, result.time)
 
     def draw(answer: Answer) -> Answer:
         if isinstance(answer.result, Unreadable) or isinstance(decoded := read_image(answer.image), Unreadable):

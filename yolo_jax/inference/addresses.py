@@ -45,6 +45,10 @@ class Address:
     split: str | None = None
     record: int = 0
 
+    def as_tuple(self) -> tuple[str, str | None, str | None, int]:
+        """`dataclasses.astuple` would take longer than all else that listing a file does."""
+        return self.path, self.stamp, self.split, self.record
+
 
 class NoImages(UserError):
     """A folder, a glob or a list stands for no image."""

@@ -4,7 +4,10 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TypeVar
 
+from yolo_jax.data.fitting import Pixels, Placement, fitted_size, letterbox
+
 T = TypeVar("T")
+Shape = tuple[int, ...]  # of an image's array
 
 STRIDE = 32
 SHORT_SIDES = (9 / 16, 3 / 4, 1)  # as shares of the long side: video, photographs, squares
@@ -12,9 +15,24 @@ SHORT_SIDES = (9 / 16, 3 / 4, 1)  # as shares of the long side: video, photograp
 
 def bucket_for(fitted: tuple[int, int], long_side: int) -> tuple[int, int]:
     """The smallest of five input shapes that holds an image of `fitted` (width, height)."""
-    sides = [STRIDE * math.ceil(long_side * share / STRIDE) for share in SHORT_SIDES]
+    sides = _bucket_sides(long_side)
     width, height = (next(side for side in sides if side >= needed) for needed in fitted)
     return width, height
+
+
+def bucket_shapes(long_side: int) -> list[Shape]:
+    """Returns the shape of every array that `letterbox_in_bucket` may give."""
+    *shorter, longest = _bucket_sides(long_side)
+    sides = [(longest, longest), *((side, longest) for side in shorter), *((longest, side) for side in shorter)]
+    return [(*pair, 3) for pair in dict.fromkeys(sides)]
+
+
+def letterbox_in_bucket(image: Pixels, long_side: int, grey: int) -> tuple[Pixels, Placement]:
+    return letterbox(image, bucket_for(fitted_size(image, long_side), long_side), grey=grey)
+
+
+def _bucket_sides(long_side: int) -> list[int]:
+    return [STRIDE * math.ceil(long_side * share / STRIDE) for share in SHORT_SIDES]
 
 
 def batch_alike(items: Iterable[T], key: Callable[[T], Hashable], size: int) -> Iterator[list[tuple[int, T]]]:

@@ -2,22 +2,26 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
+import numpy as np
 
 from yolo_jax.config import DARKNET_GREY, GREY, Inference, Suppression
 from yolo_jax.data.classes import choose_classes
-from yolo_jax.data.fitting import Pixels, Placement, fitted_size, letterbox, stretch
+from yolo_jax.data.fitting import Placement, letterbox, stretch
 from yolo_jax.errors import UserError
-from yolo_jax.inference.batching import bucket_for
+from yolo_jax.inference.batching import Shape, bucket_shapes, letterbox_in_bucket
 from yolo_jax.inference.inputs import Source, Unreadable
-from yolo_jax.inference.predictor import Fitted, Images, Predictor, as_fractions
+from yolo_jax.inference.predictor import Images, Predictor, as_fractions
+from yolo_jax.inference.reading import Fit
 from yolo_jax.inference.results import Found
+from yolo_jax.inference.sources import Fitted
 from yolo_jax.models import ModelBuilder, detect
 from yolo_jax.models.input_sizes import input_stride
 from yolo_jax.ops import Detections
@@ -44,7 +48,8 @@ class Detector(Predictor[Found]):
         self._suppression = Suppression(**{field.name: chosen[field.name] for field in dataclasses.fields(Suppression)})
         # Darknet always runs a model at its whole input shape, and pads with another grey.
         is_yolov5 = self.spec.architecture.family == "yolov5"
-        self._bucketed, self._grey = is_yolov5 and not self.settings.square, GREY if is_yolov5 else DARKNET_GREY
+        self._bucketed = is_yolov5 and not self.settings.square and self.spec.resize != "stretch"
+        self._grey = GREY if is_yolov5 else DARKNET_GREY
         self._stride = input_stride(self.model, self.spec)  # `program` pads any other size up to a multiple of it
 
     def try_predict(self, sources: Source | Iterable[Source]) -> Iterator[Found | Unreadable]:
@@ -55,21 +60,34 @@ class Detector(Predictor[Found]):
         if full and self.warn_at_limit:
             logger.warning("%d images reached the limit of %d detections (max_boxes).", full, self.settings.max_boxes)
 
-    def fit(self, image: Pixels) -> tuple[Pixels, Placement]:
+    @property
+    def _fitting(self) -> Fit:
+        if self._bucketed:
+            return functools.partial(letterbox_in_bucket, long_side=self.image_size, grey=self._grey)
         if self.spec.resize == "stretch":
-            return stretch(image, self.input_shape)
-        side = self.image_size
-        shape = bucket_for(fitted_size(image, side), side) if self._bucketed else self.input_shape
-        return letterbox(image, shape, grey=self._grey)
+            return functools.partial(stretch, shape=self.input_shape)
+        return functools.partial(letterbox, shape=self.input_shape, grey=self._grey)
+
+    @property
+    def _shapes(self) -> Sequence[Shape]:
+        return bucket_shapes(self.image_size) if self._bucketed else super()._shapes
 
     @functools.cached_property
     def program(self) -> "Detection":
         return Detection(self.model, self._suppression, self._stride, self._grey)
 
-    def _result(self, item: Fitted, outputs: Any) -> Found:
-        boxes, scores, labels = (each[outputs.valid] for each in outputs[:3])
+    def _results(self, items: Sequence[Fitted], outputs: Any) -> list[Found]:
+        """All boxes of a batch are moved at once, since NumPy's calls cost more than their arithmetic."""
+        rows, columns = np.divmod(np.flatnonzero(outputs.valid), outputs.valid.shape[1])
+        boxes, scores, labels = (each[rows, columns] for each in outputs[:3])
+        pairs = [number for item in items for pair in item.placement for number in pair]
+        boxes = Placement(*np.reshape(pairs, (-1, 3, 1, 2))[rows].swapaxes(0, 1)).to_original(boxes)
         names = [self.classes[label] for label in labels.tolist()]
-        return Found(**item.about, boxes=item.placement.to_original(boxes), scores=scores, labels=labels, names=names)
+        starts = np.searchsorted(rows, np.arange(len(items) + 1)).tolist()
+        return [
+            Found(**item.about, boxes=boxes[own], scores=scores[own], labels=labels[own], names=names[own])
+            for item, own in zip(items, itertools.starmap(slice, itertools.pairwise(starts)), strict=True)
+        ]
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from yolo_jax.inference.addresses import Address, records_at
 from yolo_jax.inference.sources import Encoded, Unreadable
 from yolo_jax.machine import usable_cores
 from yolo_jax.storage import is_remote, read_content, to_path
-from yolo_jax.threads import UntilFailure, map_ahead, reading_threads
+from yolo_jax.threads import UntilFailure, chunks_of, map_ahead, reading_threads
 
 Item = Encoded | Frame | Unreadable
 
@@ -34,7 +34,7 @@ def numbered_images(addresses: Iterable[Address]) -> Iterator[tuple[Address, int
     for remote, run in itertools.groupby(source, lambda address: is_remote(address.path)):
         # A thread's turn costs more than reading a local photo.
         size, threads = (1, reading_threads(remote=True)) if remote else (8, min(usable_cores(), 16))
-        for address, images in itertools.chain.from_iterable(map_ahead(open_all, _chunks(run, size), threads)):
+        for address, images in itertools.chain.from_iterable(map_ahead(open_all, chunks_of(run, size), threads)):
             for number, image in enumerate(images):
                 yield address, number, image
     source.raise_failure()
@@ -42,9 +42,15 @@ def numbered_images(addresses: Iterable[Address]) -> Iterator[tuple[Address, int
 
 def images_at(address: Address) -> Iterator[Item]:
     """An image's file is read at once. Frames are decoded only as they are asked for."""
+    opened = open_file(address)
+    return iter([opened]) if isinstance(opened, Encoded | Unreadable) else opened
+
+
+def open_file(address: Address) -> Encoded | Unreadable | Iterator[Item]:
+    """Returns a still image's content. For any other file it returns an iterator, which has decoded nothing yet."""
     path = address.path
     if address.split is not None:
-        return iter([fetch(address)])
+        return fetch(address)
     length = SIGNATURE_BYTES if is_video(path) else FIRST_READ
     try:
         start = _read_start(path, length)
@@ -52,10 +58,10 @@ def images_at(address: Address) -> Iterator[Item]:
             return _video_at(address)
         content = start if len(start) < length else _read_whole(path)
     except (OSError, ValueError, UserError) as error:
-        return iter([_cannot_read(path, error)])
+        return _cannot_read(path, error)
     if has_frames(content, path):
         return _then_any_error(path, frames_of(Replay(path, _decode_frames), content))
-    return iter([Encoded(path, content, address=address)])
+    return Encoded(path, content, address=address)
 
 
 def images_in(encoded: Encoded) -> Iterator[Item]:
@@ -85,11 +91,6 @@ def fetch(source: Any) -> Any:
         return dataclasses.replace(Encoded(*records.named_image(source.record)), address=source)
     except UserError as error:
         return Unreadable(records.place(source.record), str(error))
-
-
-def _chunks(addresses: Iterator[Address], size: int) -> Iterator[list[Address]]:
-    while chunk := list(itertools.islice(addresses, size)):
-        yield chunk
 
 
 def _video_at(address: Address) -> Iterator[Item]:

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,16 +14,22 @@ from yolo_jax.errors import UserError
 from yolo_jax.inference.addresses import LIST_SUFFIXES, Address, addresses
 from yolo_jax.inference.from_files import fetch, images_at, numbered_images
 from yolo_jax.inference.from_memory import Kept, is_encoded, picture_of, take
-from yolo_jax.inference.sources import Decoded, Encoded, Source, Unreadable
+from yolo_jax.inference.sources import Decoded, Encoded, Fitted, Source, Unreadable
 from yolo_jax.storage import is_remote
 
 __all__ = ["Encoded", "Source", "Unreadable", "each_image", "fetch", "images_at", "numbered_images"]
 
 
-def each_image(sources: Source | Iterable[Source]) -> Iterator[Any]:
+def each_image(
+    sources: Source | Iterable[Source],
+    open_files: Callable[[Iterable[Address]], Iterator[tuple[Address, int, Any]]] = numbered_images,
+) -> Iterator[Any]:
     """Nothing that this yields changes when `sources` goes on to its next image."""
     given: Any = [sources] if _is_one_source(sources) else sources
     is_stable, is_kept = type(given) in (list, tuple) or isinstance(given, np.ndarray), isinstance(given, Sequence)
+
+    def images_at_all(found: Iterable[Address]) -> Iterator[Any]:
+        return (image for _, _, image in open_files(found))
 
     def may_read_ahead(source: Any) -> bool:
         """A generator may write each frame to the same local file."""
@@ -31,15 +37,15 @@ def each_image(sources: Source | Iterable[Source]) -> Iterator[Any]:
 
     for reads_ahead, run in itertools.groupby(given, may_read_ahead):
         if reads_ahead:
-            yield from _images_at_all(itertools.chain.from_iterable(map(_addresses_of, run)))
+            yield from images_at_all(itertools.chain.from_iterable(map(_addresses_of, run)))
             continue
         for source in run:
-            if _is_path(source) and os.path.isfile(source) and not os.fspath(source).lower().endswith(LIST_SUFFIXES):
+            if isinstance(source, (Fitted, Encoded, Frame, Unreadable)):
+                yield source
+            elif _is_path(source) and os.path.isfile(source) and not os.fspath(source).lower().endswith(LIST_SUFFIXES):
                 yield from itertools.chain.from_iterable(map(images_at, _addresses_of(source)))
             elif _is_path(source):
-                yield from _images_at_all(_addresses_of(source))
-            elif isinstance(source, Encoded | Frame | Unreadable):
-                yield source
+                yield from images_at_all(_addresses_of(source))
             else:
                 yield from take(source, is_stable=is_stable, is_kept=is_stable or is_kept)
 
@@ -82,7 +88,3 @@ def _is_one_source(sources: Any) -> bool:
 
 def _addresses_of(source: Any) -> Iterator[Address]:
     return iter([source]) if isinstance(source, Address) else addresses(os.fspath(source), stamped=False)
-
-
-def _images_at_all(found: Iterator[Address]) -> Iterator[Any]:
-    return (image for _, _, image in numbered_images(found))

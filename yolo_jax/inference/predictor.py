@@ -3,14 +3,13 @@
 import abc
 import dataclasses
 import functools
+import itertools
 import logging
-import operator
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Generic, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Shaped
 
 from yolo_jax.compiling import Compiled, compiled
@@ -21,11 +20,12 @@ from yolo_jax.data.image_decoders import CUT_JPEG, DAMAGED_JPEG
 from yolo_jax.errors import UserError
 from yolo_jax.forking import refuse_forked_process
 from yolo_jax.identity import identifying_fields, identifying_repr
-from yolo_jax.inference.batching import batch_alike, in_order
-from yolo_jax.inference.inputs import each_image, read_image
-from yolo_jax.inference.sources import Source, Unreadable
+from yolo_jax.inference import runners
+from yolo_jax.inference.batching import Shape, batch_alike, in_order
+from yolo_jax.inference.inputs import each_image
+from yolo_jax.inference.reading import Evidence, FileReader, Fit, Preparation
+from yolo_jax.inference.sources import Fitted, Source, Unreadable
 from yolo_jax.layers import fold_norms
-from yolo_jax.machine import usable_cores
 from yolo_jax.models import ModelBuilder, build_model
 from yolo_jax.models.darknet.graph import read_graph
 from yolo_jax.storage import digest
@@ -34,21 +34,12 @@ from yolo_jax.weights import Weights
 
 logger = logging.getLogger(__name__)
 
-ACCELERATOR_BATCH = 32
-
 Result = TypeVar("Result")
 Images = Shaped[Array, "*batch height width 3"]
 
 
-class Fitted(NamedTuple):
-    about: dict[str, Any]  # the fields that every Result has of its image
-    pixels: Pixels
-    placement: Placement
-    is_labelled: bool = False
-
-
 class Predictor(abc.ABC, Generic[Result]):
-    """It compiles once for each input shape and device that it meets."""
+    """It compiles once for each input shape that it meets, however many devices the host has."""
 
     def __init__(self, weights: Weights, settings: Inference | None = None, model: ModelBuilder | None = None) -> None:
         self.spec, self.settings, self._builder = weights.spec, settings or Inference(), model
@@ -59,15 +50,20 @@ class Predictor(abc.ABC, Generic[Result]):
         self.variables = fold_norms(jax.device_get(weights.variables), self.spec.epsilon)
         self._warned_of: set[str] = set()
 
-        # A CPU is fastest on single images, one a core.
-        self._on_cpu = jax.default_backend() == "cpu"
-        self.batch_size = self.settings.batch_size or (1 if self._on_cpu else ACCELERATOR_BATCH)
+        self._accelerators = runners.accelerators()
+        self.batch_size = self.settings.batch_size or runners.IMAGES_PER_ACCELERATOR * len(self._accelerators) or 1
 
     @functools.cached_property
-    def _copies(self) -> list[Any]:
-        """Holds the variables on each device. A CPU's virtual devices would only add compilations."""
-        devices = jax.local_devices()[:1] if self._on_cpu else jax.local_devices()
-        return [jax.device_put(self.variables, device) for device in devices]
+    def _cpu_runner(self) -> runners.CpuRunner:
+        return runners.CpuRunner(self._compiled, self.variables, self.batch_size, wide_vectors=self._builder is None)
+
+    @functools.cached_property
+    def _batch_runner(self) -> runners.ShardedRunner:
+        return runners.ShardedRunner(self._compiled, self.variables, self.batch_size, self._accelerators)
+
+    @functools.cached_property
+    def _single_image_runner(self) -> runners.ShardedRunner:
+        return runners.ShardedRunner(self._compiled, self.variables, 1, self._accelerators)
 
     @functools.cached_property
     def _compiled(self) -> Compiled:
@@ -106,16 +102,34 @@ class Predictor(abc.ABC, Generic[Result]):
     def try_predict(self, sources: Source | Iterable[Source]) -> Iterator[Result | Unreadable]:
         """Like `predict`, but an image that can't be read gives an Unreadable, and the job goes on."""
         refuse_forked_process()
-        cores = usable_cores()
-        fitted = UntilFailure(map(self._warn, map_ahead(self._read, each_image(sources), threads=min(cores, 32))))
-        batches = batch_alike(fitted, lambda item: isinstance(item, Fitted) and item.pixels.shape, self.batch_size)
-        in_flight = min(cores, 16) + 1 if self._on_cpu else 2 * len(self._copies)
-        yield from in_order(map_ahead(self._run_batch, enumerate(batches), in_flight))
+        with self.file_reader() as reader:
+            images = each_image(sources, reader.numbered_images)
+            preparation = Preparation(self.fit, self.image_size, self._shapes)
+            fitted = UntilFailure(map(self._warn, preparation.apply_to_all(images)))
+            runner, items = self._choose_runner(iter(fitted))
+            batches = batch_alike(items, lambda item: isinstance(item, Fitted) and item.pixels.shape, runner.batch_size)
+            yield from in_order(map_ahead(functools.partial(self._run_batch, runner), batches, runner.threads))
         fitted.raise_failure()
 
-    @abc.abstractmethod
+    def file_reader(self, evidence: Evidence | None = None) -> FileReader:
+        """`try_predict` takes the images that this gives."""
+        # Threads decode fast enough for a model on a CPU, and a worker couldn't call a subclass's own `fit`.
+        may_use_workers = bool(self._accelerators) and type(self).fit is Predictor.fit
+        preparation = Preparation(self._fitting, self.image_size, self._shapes)
+        return FileReader(preparation, self.batch_size, may_use_workers=may_use_workers, evidence=evidence)
+
     def fit(self, image: Pixels) -> tuple[Pixels, Placement]:
-        """An image of any size, as `apply` should see it."""
+        """Returns an image of any size as `apply` should see it, and where it lies in that."""
+        return self._fitting(image)
+
+    @property
+    @abc.abstractmethod
+    def _fitting(self) -> Fit:
+        """This function does `fit`. Worker processes unpickle it, so it must need no JAX."""
+
+    @property
+    def _shapes(self) -> Sequence[Shape]:
+        return [(*self.input_shape[::-1], 3)]
 
     @property
     @abc.abstractmethod
@@ -123,17 +137,18 @@ class Predictor(abc.ABC, Generic[Result]):
         """From the variables and a batch. It equals that of any other predictor that computes the same."""
 
     @abc.abstractmethod
-    def _result(self, item: Fitted, outputs: Any) -> Result: ...
+    def _results(self, items: Sequence[Fitted], outputs: Any) -> list[Result]:
+        """Takes the outputs of a batch, with a row for each item."""
 
-    def _read(self, source: Any) -> Fitted | Unreadable:
-        if isinstance(image := read_image(source, self.image_size), Unreadable):
-            return image
-        pixels, placement = self.fit(image.picture.pixels)
-        width, height = (image.picture.shrinkage * side for side in placement.original)
-        about: dict[str, Any] = {"image": image.name, "width": width, "height": height, "source": image.source}
-        about |= {"frame": image.frame, "time": image.time}
-        about |= {"warnings": image.picture.warnings, "oddities": image.picture.oddities}
-        return Fitted(about, pixels, placement._replace(original=(width, height)), image.is_labelled)
+    def _choose_runner(
+        self, items: Iterator[Fitted | Unreadable]
+    ) -> tuple[runners.CpuRunner | runners.ShardedRunner, Iterable[Fitted | Unreadable]]:
+        """A call with a single image gets a program for one image. All images of any other call share a batch's."""
+        if not self._accelerators:
+            return self._cpu_runner, items
+        first = list(itertools.islice(items, min(2, self.batch_size)))
+        runner = self._single_image_runner if len(first) < 2 else self._batch_runner
+        return runner, runner.compiling_ahead(itertools.chain(first, items), self._shapes)
 
     def _warn(self, item: Fitted | Unreadable) -> Fitted | Unreadable:
         """Logs every damaged image, and the first image that has any other warning."""
@@ -147,18 +162,14 @@ class Predictor(abc.ABC, Generic[Result]):
                     logger.warning("%s: %s. Others like it are marked only in their results.", name, warning)
         return item
 
-    def _run_batch(self, numbered: tuple[int, list[tuple[int, Any]]]) -> list[tuple[int, Result | Unreadable]]:
-        turn, batch = numbered
+    def _run_batch(
+        self, runner: runners.CpuRunner | runners.ShardedRunner, batch: list[tuple[int, Any]]
+    ) -> list[tuple[int, Result | Unreadable]]:
         if isinstance(batch[0][1], Unreadable):
             return batch
-        images = np.zeros((self.batch_size, *batch[0][1].pixels.shape), np.uint8)
-        np.stack([item.pixels for _, item in batch], out=images[: len(batch)])
-        variables = self._copies[turn % len(self._copies)]
-        outputs = jax.device_get(self._compiled.run(variables, images, wide_vectors=self._builder is None))
-        return [
-            (number, self._result(item, jax.tree.map(operator.itemgetter(row), outputs)))
-            for row, (number, item) in enumerate(batch)
-        ]
+        numbers, items = zip(*batch, strict=True)
+        outputs = jax.tree.map(lambda rows: rows[: len(items)], runner.run([item.pixels for item in items]))
+        return list(zip(numbers, self._results(items, outputs), strict=True))
 
 
 def as_fractions(images: Images) -> Float[Array, "*batch height width 3"]:

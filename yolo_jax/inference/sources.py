@@ -3,11 +3,12 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
+from yolo_jax.data.fitting import Pixels, Placement
 from yolo_jax.data.frames import Frame
 from yolo_jax.data.images import Picture
 from yolo_jax.inference.addresses import Address
@@ -39,5 +40,15 @@ class Decoded(NamedTuple):
     is_labelled: bool = False
 
 
+class Fitted(NamedTuple):
+    """Holds an image as the model's input."""
+
+    about: dict[str, Any]  # the fields that every Result has of its image
+    pixels: Pixels
+    placement: Placement
+    is_labelled: bool = False
+    evidence: Any = None  # what a worker process was asked to note about the file's content
+
+
 InMemory = np.ndarray | Image.Image | bytes | bytearray | memoryview | IO[bytes] | Callable[[], np.ndarray]
-Source = str | os.PathLike[str] | Address | Encoded | Frame | Unreadable | InMemory
+Source = str | os.PathLike[str] | Address | Encoded | Frame | Fitted | Unreadable | InMemory

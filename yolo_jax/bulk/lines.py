@@ -1,0 +1,67 @@
+"""Turns results into lines of JSON. A job's worker processes do it if it has any, as every box adds to the cost."""
+
+import itertools
+import json
+import operator
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from yolo_jax.bulk.pictures import Answer
+from yolo_jax.inference import Found, Unreadable
+from yolo_jax.inference.reading import FileReader
+from yolo_jax.report.detections import as_record
+from yolo_jax.threads import UntilFailure, results_in_order
+from yolo_jax.workers import Workers
+
+LONGEST_CHUNK, LONGEST_WAIT = 256, 0.5  # results, and seconds; a slow job's lines must still be saved soon
+CHUNKS_AHEAD = 8
+_PLAIN_FIELDS = ("image", "width", "height", "frame", "time", "warnings", "names")
+
+
+def with_lines(answers: Iterable[Answer], reader: FileReader) -> Iterator[tuple[Answer, str]]:
+    """Yields each answer with the line of its result."""
+    source = UntilFailure(answers)
+    rest = iter(source)
+    for answer in rest:
+        yield answer, _line_of(answer.result)
+        if workers := reader.workers:
+            chunks = (workers.submit(_in_worker, workers, chunk) for chunk in _chunks(rest))
+            yield from itertools.chain.from_iterable(results_in_order(chunks, CHUNKS_AHEAD))
+    source.raise_failure()
+
+
+def _line_of(result: Any) -> str:
+    return json.dumps(as_record(result))
+
+
+def _chunks(answers: Iterator[Answer]) -> Iterator[list[Answer]]:
+    for first in answers:
+        chunk, deadline = [first], time.monotonic() + LONGEST_WAIT
+        for answer in answers:
+            chunk.append(answer)
+            if len(chunk) == LONGEST_CHUNK or time.monotonic() > deadline:
+                break
+        yield chunk
+
+
+def _in_worker(workers: Workers, chunk: list[Answer]) -> list[tuple[Answer, str]]:
+    """The results' arrays are sent joined, since pickling each would take as long as writing it."""
+    lines: Iterator[str] = iter(())
+    if results := [each.result for each in chunk if not isinstance(each.result, Unreadable)]:
+        names = ("scores", "labels", "boxes") if isinstance(results[0], Found) else ("scores", "labels")
+        joined = {name: np.concatenate(list(map(operator.attrgetter(name), results))) for name in names}
+        plain = list(map(operator.attrgetter(*_PLAIN_FIELDS), results))
+        lines = iter(workers.call(_lines_of_joined, type(results[0]), plain, joined))
+    return [(each, _line_of(each.result) if isinstance(each.result, Unreadable) else next(lines)) for each in chunk]
+
+
+def _lines_of_joined(kind: type, plain: Sequence[tuple[Any, ...]], joined: dict[str, np.ndarray]) -> list[str]:
+    lines, end = [], 0
+    for values in plain:
+        fields = dict(zip(_PLAIN_FIELDS, values, strict=True))
+        start, end = end, end + len(fields["names"])
+        lines.append(_line_of(kind(**fields, **{name: array[start:end] for name, array in joined.items()})))
+    return lines

@@ -1,0 +1,201 @@
+"""Turns files into images that fit a model's input: on threads, and for a long job also in worker processes.
+
+Python's global lock holds threads to a few thousand images a second, which is less than one accelerator takes. A worker
+process reads, decodes and fits still images, and puts their pixels in memory that it shares with its parent. Whatever
+else it meets, such as a video or a bad file, it leaves to the parent, so every error is raised as without workers.
+"""
+
+import contextlib
+import functools
+import itertools
+import math
+import mmap
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from yolo_jax.data.fitting import Pixels, Placement
+from yolo_jax.inference.addresses import Address
+from yolo_jax.inference.batching import Shape
+from yolo_jax.inference.from_files import Item, images_at, numbered_images, open_file
+from yolo_jax.inference.inputs import read_image
+from yolo_jax.inference.sources import Encoded, Fitted, Unreadable
+from yolo_jax.machine import usable_cores
+from yolo_jax.storage import is_remote
+from yolo_jax.threads import UntilFailure, chunks_of, map_ahead, results_in_order
+from yolo_jax.workers import Workers, shared_file
+
+FEWEST_CORES = 8  # Threads keep fewer than this busy.
+FEWEST_FILES = 1000  # Threads read this many in the time that the workers take to start.
+MOST_WORKERS = 40  # The parent can't take in what more would decode.
+CHUNK_BYTES, LONGEST_CHUNK = 40 * 2**20, 32  # of the images that a worker fits in one call
+HELD_BATCHES = 16  # Five shapes wait to fill a batch, and up to seven batches wait for the devices.
+
+Fit = Callable[[Pixels], tuple[Pixels, Placement]]
+Evidence = Callable[[Address, Encoded], Any]
+
+
+class Preparation(NamedTuple):
+    """Says how a model takes its images. It can be pickled, and its functions need no JAX."""
+
+    fit: Fit
+    image_size: int
+    shapes: Sequence[Shape]  # every shape that `fit` may give
+
+    def apply(self, source: Any) -> Fitted | Unreadable:
+        """Takes an item from `each_image`."""
+        if isinstance(image := read_image(source, self.image_size), Unreadable):
+            return image
+        pixels, placement = self.fit(image.picture.pixels)
+        width, height = (image.picture.shrinkage * side for side in placement.original)
+        about: dict[str, Any] = {"image": image.name, "width": width, "height": height, "source": image.source}
+        about |= {"frame": image.frame, "time": image.time}
+        about |= {"warnings": image.picture.warnings, "oddities": image.picture.oddities}
+        return Fitted(about, pixels, placement._replace(original=(width, height)), image.is_labelled)
+
+    def apply_to_all(self, items: Iterable[Any]) -> Iterator[Fitted | Unreadable]:
+        """Works ahead on threads. What a worker process has fitted passes by them."""
+        for is_fitted, run in itertools.groupby(items, lambda item: isinstance(item, Fitted)):
+            if is_fitted:
+                yield from run
+            else:
+                yield from map_ahead(self.apply, run, threads=min(usable_cores(), 32))
+
+
+class FileReader:
+    """Opens the files of one job. Its worker processes, if the job proves long enough for any, end with its block."""
+
+    def __init__(
+        self, preparation: Preparation, batch_size: int, *, may_use_workers: bool, evidence: Evidence | None = None
+    ) -> None:
+        """A worker calls `evidence` on each file that it reads, and puts the answer in the Fitted."""
+        self._preparation, self._batch_size, self._evidence = preparation, batch_size, evidence
+        self._may_use_workers = may_use_workers and usable_cores() >= FEWEST_CORES
+        self._files = 0
+        self._pool: _Pool | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._pool:
+            self._pool.close()
+
+    @property
+    def workers(self) -> Workers | None:
+        """Once they have taken over the reading, they may be given other work too."""
+        return self._pool.workers if self._pool and self._pool.is_ready() else None
+
+    def numbered_images(self, addresses: Iterable[Address]) -> Iterator[tuple[Address, int, Item | Fitted]]:
+        """Yields each address's images, counted from 0. Those that a worker has read come already fitted."""
+        source = UntilFailure(addresses)
+        rest = iter(source)
+        yield from numbered_images(self._until_workers_are_ready(rest))
+        for address, images in self._pool.open_all(rest) if self._pool else ():
+            for number, image in enumerate(images):
+                yield address, number, image
+        source.raise_failure()
+
+    def _until_workers_are_ready(self, addresses: Iterator[Address]) -> Iterator[Address]:
+        for address in addresses:
+            yield address
+            self._files += 1
+            if self.workers:
+                return
+            if not self._pool and self._may_use_workers and self._files >= FEWEST_FILES:
+                self._pool = _Pool(self._preparation, self._batch_size, self._evidence, is_remote(address.path))
+
+
+class _Pool:
+    """Holds the worker processes, and the shared memory, which has a slot for each image that is on its way."""
+
+    def __init__(self, preparation: Preparation, batch_size: int, evidence: Evidence | None, remote: bool) -> None:
+        # A worker also waits, for its next chunk and for a bucket, so there are more workers than cores.
+        count = min(2 * usable_cores() if remote else 5 * usable_cores() // 4, MOST_WORKERS)
+        slot_bytes = max(map(math.prod, preparation.shapes))
+        self._chunk_size, self._ahead = min(max(CHUNK_BYTES // slot_bytes, 1), LONGEST_CHUNK), count + count // 2
+        slots = (self._ahead + 2) * self._chunk_size + HELD_BATCHES * batch_size
+        # A slot takes up memory only once it is used, and the one that was freed last is used next.
+        self._free_offsets = [slot * slot_bytes for slot in range(slots)]
+        self._file = shared_file()
+        self._file.truncate(slots * slot_bytes)
+        self._memory = mmap.mmap(self._file.fileno(), 0)
+        self._task = _Task(preparation, evidence, self._file.fileno())
+        self.workers = Workers(count, [self._file])
+        self._starts = [self.workers.submit(self.workers.call, self._task.run, [], [], "/") for _ in range(count)]
+
+    def is_ready(self) -> bool:
+        """If the workers can't start, as in a frozen program, this stays False and the threads do the whole job."""
+        return all(start.done() and not start.exception() for start in self._starts)
+
+    def open_all(self, addresses: Iterable[Address]) -> Iterator[tuple[Address, Iterable[Item | Fitted]]]:
+        def submit(chunk: list[Address]) -> Future[list[tuple[Address, Iterable[Item | Fitted]]]]:
+            # Should the slots run out, the pixels of the other images come through the worker's pipe.
+            offsets = [self._free_offsets.pop() if self._free_offsets else None for _ in chunk]
+            return self.workers.submit(self._open_chunk, chunk, offsets)
+
+        chunks = map(submit, chunks_of(addresses, self._chunk_size))
+        return itertools.chain.from_iterable(results_in_order(chunks, self._ahead))
+
+    def close(self) -> None:
+        self.workers.close()
+        self._file.close()
+
+    def _open_chunk(
+        self, chunk: list[Address], offsets: list[int | None]
+    ) -> list[tuple[Address, Iterable[Item | Fitted]]]:
+        answers = self.workers.call(self._task.run, [each.as_tuple() for each in chunk], offsets, os.getcwd())
+        opened: list[tuple[Address, Iterable[Item | Fitted]]] = []
+        for address, offset, answer in zip(chunk, offsets, answers, strict=True):
+            if answer is None:
+                self._free_offsets += [] if offset is None else [offset]
+                opened.append((address, images_at(address)))
+                continue
+            about, pixels, placement, evidence = answer
+            about["source"] = address
+            if offset is not None:
+                pixels = np.ndarray(pixels, np.uint8, self._memory, offset)
+                weakref.finalize(pixels, self._free_offsets.append, offset)
+            opened.append((address, [Fitted(about, pixels, Placement(*placement), False, evidence)]))
+        return opened
+
+
+class _Task(NamedTuple):
+    """Runs in a worker process. It takes and gives plain tuples, which the parent pickles faster than objects."""
+
+    preparation: Preparation
+    evidence: Evidence | None
+    descriptor: int  # of the shared memory
+
+    def run(self, addresses: list[tuple[Any, ...]], offsets: list[int | None], working_folder: str) -> list[Any]:
+        """Gives the parts of a Fitted for each sound still image, and otherwise None. A slot's shape stands for it."""
+        os.chdir(working_folder)
+        chunk = list(itertools.starmap(Address, addresses))
+        is_in_bucket = any(is_remote(address.path) for address in chunk)
+        files = map_ahead(_still_at, chunk, len(chunk)) if is_in_bucket else map(_still_at, chunk)
+        return list(map(self._fit, chunk, offsets, files))
+
+    def _fit(self, address: Address, offset: int | None, file: Encoded | None) -> Any:
+        if file is None or isinstance(fitted := self.preparation.apply(file), Unreadable):
+            return None
+        evidence = self.evidence and self.evidence(address, file)
+        pixels: Any = fitted.pixels
+        if offset is not None:
+            np.ndarray(pixels.shape, np.uint8, _mapped(self.descriptor), offset)[:] = pixels
+            pixels = pixels.shape
+        return fitted.about | {"source": None}, pixels, tuple(fitted.placement), evidence
+
+
+def _still_at(address: Address) -> Encoded | None:
+    with contextlib.suppress(Exception):  # The parent tries again, with whatever access to a bucket it was given.
+        return opened if isinstance(opened := open_file(address), Encoded) else None
+    return None
+
+
+@functools.cache
+def _mapped(descriptor: int) -> mmap.mmap:
+    return mmap.mmap(descriptor, 0)

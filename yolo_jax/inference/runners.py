@@ -1,0 +1,109 @@
+"""The two ways in which a batch gets through a model: on a CPU's cores, or on all of a host's accelerators."""
+
+import math
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import UInt8
+
+from yolo_jax.compiling import Compiled, to_host
+from yolo_jax.data.fitting import Pixels
+from yolo_jax.inference.batching import Shape
+from yolo_jax.inference.sources import Fitted, Unreadable
+from yolo_jax.machine import usable_cores
+
+IMAGES_PER_ACCELERATOR = 32
+
+
+def accelerators() -> list[Any]:
+    """Returns this host's own GPUs or TPUs. A CPU's virtual devices don't count, as they are no faster than one."""
+    return [] if jax.default_backend() == "cpu" else jax.local_devices()
+
+
+class CpuRunner:
+    """A CPU is fastest with one call on each core, so every core has a thread that calls the same program."""
+
+    def __init__(self, compiled: Compiled, variables: Any, batch_size: int, *, wide_vectors: bool) -> None:
+        self.batch_size, self.threads = batch_size, min(usable_cores(), 16) + 1
+        self._compiled, self._wide_vectors = compiled, wide_vectors
+        self._variables = jax.device_put(variables, jax.local_devices()[0])
+
+    def run(self, images: Sequence[Pixels]) -> Any:
+        """Takes at most a batch of images of one shape, and returns the outputs of a whole batch as NumPy arrays."""
+        batch = np.zeros((self.batch_size, *images[0].shape), np.uint8)
+        np.stack(images, out=batch[: len(images)])
+        return self._compiled.run(self._variables, batch, wide_vectors=self._wide_vectors)
+
+
+class ShardedRunner:
+    """Runs one program on the devices, each of which takes an equal share of the batch and hears from no other."""
+
+    threads = 3  # While the devices compute one batch, the next is being sent, and the one after it is being stacked.
+
+    def __init__(self, compiled: Compiled, variables: Any, batch_size: int, devices: Sequence[Any]) -> None:
+        self.batch_size, self._compiled = batch_size, compiled
+        self._share = math.ceil(batch_size / len(devices))
+        self._devices = list(devices[: math.ceil(batch_size / self._share)])
+        mesh = Mesh(np.array(self._devices), "images")
+        self._sharding = NamedSharding(mesh, PartitionSpec("images"))
+        self._variables = jax.device_put(variables, NamedSharding(mesh, PartitionSpec()))
+        self._blanks: dict[tuple[Shape, Any], jax.Array] = {}
+        self._of_thread = threading.local()
+
+    def run(self, images: Sequence[Pixels]) -> Any:
+        """Takes at most a batch of images of one shape, and returns the outputs of a whole batch as NumPy arrays.
+
+        A short batch goes through the same program, but nothing is sent to the devices that it leaves without images.
+        """
+        shape, used = images[0].shape, math.ceil(len(images) / self._share)
+        stacked = self._buffer(used * self._share, shape)
+        np.stack(images, out=stacked[: len(images)])
+        stacked[len(images) :] = 0
+        shards = jax.device_put(np.split(stacked, used), self._devices[:used])
+        shards += [self._blank(shape, device) for device in self._devices[used:]]
+        batch = jax.make_array_from_single_device_arrays(self._batch_shape(shape), self._sharding, shards)
+        return to_host(self.program(shape)(self._variables, batch))
+
+    def program(self, shape: Shape) -> Any:
+        """Returns the compiled program for images of this shape."""
+        batch = jax.ShapeDtypeStruct(self._batch_shape(shape), np.uint8, sharding=self._sharding)
+        return self._compiled.sharded(self._variables, batch)
+
+    def compiling_ahead(
+        self, items: Iterable[Fitted | Unreadable], shapes: Sequence[Shape]
+    ) -> Iterator[Fitted | Unreadable]:
+        """Passes the items on, and compiles in the background for the shapes whose batches are still to come.
+
+        A shape is compiled when its first image passes. The rest of `shapes` follow once the images have proved many
+        and mixed, so a video or a few photos wait for no compilation that they don't use.
+        """
+        background, begun = ThreadPoolExecutor(max(1, usable_cores() // 2)), set[Shape]()
+        try:
+            for count, item in enumerate(items):
+                own = [item.pixels.shape] if isinstance(item, Fitted) else []
+                for shape in [*own, *shapes] if count >= IMAGES_PER_ACCELERATOR and len(begun) > 1 else own:
+                    if shape not in begun:
+                        begun.add(shape)
+                        background.submit(self.program, shape)  # If this fails, `run` tries again, and raises.
+                yield item
+        finally:
+            background.shutdown(wait=False, cancel_futures=True)
+
+    def _batch_shape(self, shape: Shape) -> tuple[int, ...]:
+        return self._share * len(self._devices), *shape
+
+    def _buffer(self, count: int, shape: Shape) -> UInt8[np.ndarray, "count height width 3"]:
+        """Each thread stacks all its batches in one buffer, as new memory takes longer to map than to fill."""
+        if len(getattr(self._of_thread, "buffer", ())) < (size := count * math.prod(shape)):
+            self._of_thread.buffer = np.empty(size, np.uint8)
+        return self._of_thread.buffer[:size].reshape(count, *shape)
+
+    def _blank(self, shape: Shape, device: Any) -> jax.Array:
+        if (shape, device) not in self._blanks:
+            self._blanks[shape, device] = jax.device_put(np.zeros((self._share, *shape), np.uint8), device)
+        return self._blanks[shape, device]
