@@ -6,6 +6,7 @@ It needs no accelerator and no quiet machine. The job takes the accelerators' pa
 import argparse
 import collections
 import contextlib
+import gzip
 import itertools
 import os
 import shutil
@@ -109,6 +110,7 @@ def while_predicting(detector: Any, count: int, boxes: int, *, in_workers: bool)
         clock.watch("workers", lines, "_in_worker")
         clock.watch("stacking", np, "stack")
         clock.watch("batch", Predictor, "_run_batch")
+        clock.watch("gzip", gzip, "compress")
         clock.watch("parts", threads.Writer, "_work")
         name = "workers" if in_workers else "threads"
         predict_to_folder(detector, [link_photos(name, count + 2 * WARM_UP)], f"{name}-out")
@@ -140,7 +142,7 @@ def around_predicting(detector: Any, count: int, line: str) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=4000, help="that are decoded")
-    parser.add_argument("--listed", type=int, default=100_000, help="files for the listing and the ledger")
+    parser.add_argument("--listed", type=int, default=50_000, help="files for the listing and the ledger")
     parser.add_argument("--boxes", type=int, default=6, help="an image; YOLOv5n finds that many in COCO's photos")
     parser.add_argument("--threads", action="store_true", help="also time a job without worker processes")
     arguments = parser.parse_args()
@@ -150,14 +152,16 @@ def main() -> None:
         during = while_predicting(detector, arguments.images, arguments.boxes, in_workers=True)
         line = Path("workers-out/detections.jsonl").read_text().partition("\n")[0]
         around = around_predicting(detector, arguments.listed, line)
-        serial = during["process"] - during["stacking"]
+        # Copying and compressing release the global lock. The rest is counted as if it always held it.
+        serial = during["process"] - during["stacking"] - during["gzip"]
         rows = {
             "Before: the listing and the ledger": around["first before"],
-            "While predicting: all threads of the process, but for stacking": serial,
+            "While predicting: all threads of the process, but for the next two stages": serial,
             "… the main thread: order and batches": during["main"],
             "… calls to the workers": during["workers"],
             "… calls to the devices, and results": during["batch"] - during["stacking"],
-            "… writing the parts": during["parts"],
+            "… writing the parts": during["parts"] - during["gzip"],
+            "Compressing the parts": during["gzip"],
             f"Stacking, for each of its {runners.ShardedRunner.threads} threads": (
                 during["stacking"] / runners.ShardedRunner.threads
             ),

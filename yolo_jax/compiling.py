@@ -74,16 +74,17 @@ class Compiled:
         Any thread may ask for it, and it is compiled once. Equal programs must take variables of the same shapes.
         """
         refuse_forked_process()
-        with self._compiling.setdefault(batch, threading.Lock()):
-            if batch not in self._sharded:
+        key = batch, jax.config.values["jax_default_matmul_precision"]
+        with self._compiling.setdefault(key, threading.Lock()):
+            if key not in self._sharded:
                 mesh, rows = batch.sharding.mesh, batch.sharding.spec
                 specs = {"in_specs": (jax.sharding.PartitionSpec(), rows), "out_specs": rows}
                 on_each_device = jax.shard_map(self._call, mesh=mesh, check_vma=False, **specs)
                 # XLA would share a GPU program's tuning among all hosts, and the others may never compile this one.
                 alone = {"xla_gpu_shard_autotuning": False} if jax.process_count() > 1 else {}
                 lowered = jax.jit(on_each_device).lower(variables, batch)
-                self._sharded[batch] = lowered.compile(compiler_options() | alone)
-            return self._sharded[batch]
+                self._sharded[key] = lowered.compile(compiler_options() | alone)
+            return self._sharded[key]
 
     def nested(self, *arguments: Any) -> Any:
         """Calls the program in a way that also works inside the user's `jit` or `vmap`."""

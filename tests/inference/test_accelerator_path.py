@@ -33,7 +33,7 @@ def picture(seed, shape=SQUARE):
 def detector(devices=0, **settings):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runners, "accelerators", lambda: jax.local_devices()[:devices])
-        return Detector(WEIGHTS, Inference(**{"image_size": 64, "score": 0.36, "max_boxes": 300} | settings), three_convs)
+        return Detector(WEIGHTS, Inference(**{"image_size": 64, "score": 0.55, "max_boxes": 300} | settings), three_convs)
 
 
 def arrays(results):

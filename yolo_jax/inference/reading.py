@@ -33,7 +33,7 @@ FEWEST_CORES = 8  # Threads keep fewer than this busy.
 FEWEST_FILES = 1000  # Threads read this many in the time that the workers take to start.
 MOST_WORKERS = 40  # The parent can't take in what more would decode.
 CHUNK_BYTES, LONGEST_CHUNK = 40 * 2**20, 32  # of the images that a worker fits in one call
-HELD_BATCHES = 16  # Five shapes wait to fill a batch, and up to seven batches wait for the devices.
+HELD_BATCHES = 16  # Five shapes wait to fill a batch, and up to nine batches wait for the devices.
 
 Fit = Callable[[Pixels], tuple[Pixels, Placement]]
 Evidence = Callable[[Address, Encoded], Any]
@@ -148,7 +148,9 @@ class _Pool:
     def _open_chunk(
         self, chunk: list[Address], offsets: list[int | None]
     ) -> list[tuple[Address, Iterable[Item | Fitted]]]:
-        answers = self.workers.call(self._task.run, [each.as_tuple() for each in chunk], offsets, os.getcwd())
+        answers: list[Any] = [None] * len(chunk)
+        with contextlib.suppress(OSError):  # The working folder may have been deleted.
+            answers = self.workers.call(self._task.run, [each.as_tuple() for each in chunk], offsets, os.getcwd())
         opened: list[tuple[Address, Iterable[Item | Fitted]]] = []
         for address, offset, answer in zip(chunk, offsets, answers, strict=True):
             if answer is None:

@@ -43,7 +43,7 @@ class CpuRunner:
 class ShardedRunner:
     """Runs one program on the devices, each of which takes an equal share of the batch and hears from no other."""
 
-    threads = 3  # While the devices compute one batch, the next is being sent, and the one after it is being stacked.
+    threads = 4  # One batch can be at each stage: being stacked, sent, computed, and turned into results.
 
     def __init__(self, compiled: Compiled, variables: Any, batch_size: int, devices: Sequence[Any]) -> None:
         self.batch_size, self._compiled = batch_size, compiled
@@ -64,7 +64,7 @@ class ShardedRunner:
         stacked = self._buffer(used * self._share, shape)
         np.stack(images, out=stacked[: len(images)])
         stacked[len(images) :] = 0
-        shards = jax.device_put(np.split(stacked, used), self._devices[:used])
+        shards = jax.device_put(list(stacked.reshape(used, -1, *shape)), self._devices[:used])
         shards += [self._blank(shape, device) for device in self._devices[used:]]
         batch = jax.make_array_from_single_device_arrays(self._batch_shape(shape), self._sharding, shards)
         return to_host(self.program(shape)(self._variables, batch))
