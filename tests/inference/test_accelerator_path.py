@@ -18,7 +18,7 @@ from yolo_jax.bulk import contents, lines, predict_to_folder
 from yolo_jax.config import Inference
 from yolo_jax.data.convert import write_tfds
 from yolo_jax.data.shapes import generate_shapes
-from yolo_jax.inference import Classified, Detector, Unreadable, reading, runners
+from yolo_jax.inference import Classified, Classifier, Detector, Unreadable, reading, runners
 from yolo_jax.inference.batching import bucket_shapes, letterbox_in_bucket
 from yolo_jax.report.detections import as_record
 
@@ -33,7 +33,9 @@ def picture(seed, shape=SQUARE):
 def detector(devices=0, **settings):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runners, "accelerators", lambda: jax.local_devices()[:devices])
-        return Detector(WEIGHTS, Inference(**{"image_size": 64, "score": 0.55, "max_boxes": 300} | settings), three_convs)
+        return Detector(
+            WEIGHTS, Inference(**{"image_size": 64, "score": 0.55, "max_boxes": 300} | settings), three_convs
+        )
 
 
 def arrays(results):
@@ -167,6 +169,14 @@ def test_a_job_goes_on_without_workers_that_cannot_start(sharded, tmp_path, monk
         monkeypatch.setattr(reading, name, value)
     monkeypatch.setattr("sys.executable", str(tmp_path / "missing"))
     assert sum(not isinstance(each, Unreadable) for each in sharded.try_predict(tmp_path / "in")) == 61
+
+
+def test_each_row_of_a_classifiers_batch_gives_its_own_best_classes():
+    items = [reading.Fitted({"image": name, "width": 1, "height": 1}, None, None) for name in "ab"]
+    outputs = np.float32([[0.2, 0.7, 0.1], [0.3, 0.1, 0.6]])
+    first, second = Classifier(WEIGHTS, model=three_convs)._results(items, outputs)
+    assert (first.names, second.names) == (["b", "a", "c"], ["c", "a", "b"])
+    np.testing.assert_array_equal(second.scores, np.float32([0.6, 0.3, 0.1]))
 
 
 def test_a_classifiers_lines_are_the_same_from_joined_arrays():
