@@ -1,5 +1,6 @@
 import contextlib
 import http.server
+import os
 import threading
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import yolo_jax
 from yolo_jax.cli import main
 from yolo_jax.errors import UserError
 from yolo_jax.training.origin import choose_config
-from yolo_jax.weights import read_weights
+from yolo_jax.weights import published, read_weights
 from yolo_jax.weights.published import MIRROR
 
 
@@ -74,6 +75,14 @@ def test_a_download_that_is_cut_off_or_wrong_leaves_nothing(server, tmp_path, al
     with pytest.raises(UserError, match=message):
         yolo_jax.load("yolov5n")
     assert not list(tmp_path.rglob("*"))
+
+
+def test_a_former_address_is_tried_after_the_present_one(server, monkeypatch):
+    address = os.environ[MIRROR]
+    monkeypatch.delenv(MIRROR)
+    server.alter = lambda content: content[::-1] if server.requests == 1 else content
+    entry = published.by_name()["yolov5n"]._replace(publisher=published.Publisher(address, "", (f"{address}/old",)))
+    assert published.fetch(entry).exists() and server.requests == 2
 
 
 def test_offline_the_message_says_where_the_file_goes(server, yolov5n):

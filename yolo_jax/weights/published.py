@@ -26,6 +26,7 @@ PATIENCE = 30  # seconds of silence
 class Publisher(NamedTuple):
     address: str
     licence: str
+    former_addresses: tuple[str, ...] = ()  # tried in turn if `address` fails
 
 
 class Published(NamedTuple):
@@ -39,7 +40,9 @@ class Published(NamedTuple):
 _ULTRALYTICS = Publisher("https://github.com/ultralytics/yolov5/releases/download/v7.0", "GPL-3.0, by Ultralytics")
 _ALEXEY = "https://github.com/AlexeyAB/darknet/releases/download/darknet_yolo_"
 _V4, _V4_TINY = (Publisher(_ALEXEY + tag, "public domain, by Alexey Bochkovskiy") for tag in ("v3_optimal", "v4_pre"))
-_REDMON = Publisher("https://pjreddie.com/media/files", "public domain, by Joseph Redmon")
+_REDMON = Publisher(
+    "https://data.pjreddie.com/files", "public domain, by Joseph Redmon", ("https://pjreddie.com/media/files",)
+)
 # fmt: off
 PUBLISHED = [
     Published("yolov5n.pt", _ULTRALYTICS, "4f180cf23ba0717ada0badd6c685026d73d48f184d00fc159c2641284b2ac0a3"),
@@ -81,7 +84,22 @@ def fetch(published: Published) -> epath.Path:
     if path.exists() and pooch.hashes.hash_matches(path, published.checksum):
         _name_licence(published, path)
         return to_path(path)
-    address = f"{os.environ.get(MIRROR, published.publisher.address).rstrip('/')}/{published.file}"
+    publisher, failures = published.publisher, []
+    for folder in [os.environ[MIRROR]] if MIRROR in os.environ else [publisher.address, *publisher.former_addresses]:
+        try:
+            return _download(published, f"{folder.rstrip('/')}/{published.file}", path)
+        except _NotServed as failure:
+            failures.append(failure)
+    raise failures[0]
+
+
+class _NotServed(UserError):
+    """An address did not give the published file."""
+
+
+def _download(published: Published, address: str, path: pathlib.Path) -> epath.Path:
+    import pooch
+
     remedy = f"Try again, or get it from {address} and put it at {path}"
     print(printable(f"Downloading {address} ({published.publisher.licence})"), file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:
@@ -93,9 +111,9 @@ def fetch(published: Published) -> epath.Path:
             damaged = (
                 ", which is not the published file, can't be replaced" if path.exists() else " can't be downloaded"
             )
-            raise UserError(f"{path if path.exists() else published.file}{damaged} ({cause}). {remedy}") from error
+            raise _NotServed(f"{path if path.exists() else published.file}{damaged} ({cause}). {remedy}") from error
         if not pooch.hashes.hash_matches(draft, published.checksum):
-            raise UserError(f"{address} came with the wrong checksum, and was not kept. {remedy}")
+            raise _NotServed(f"{address} came with the wrong checksum, and was not kept. {remedy}")
         replace_file(to_path(path), draft)
     return to_path(path)
 
