@@ -33,6 +33,17 @@ def is_first() -> bool:
     return index() == 0
 
 
+def refuse_unjoined() -> None:
+    """A TPU pod's workers share their devices even if they have not joined, and each would then act as the first."""
+    import jax
+
+    if jax.process_count() > _distributed().num_processes:
+        raise UserError(
+            f"JAX has the devices of {jax.process_count()} hosts, which have not joined each other. Call "
+            "jax.distributed.initialize() on each, before anything else of JAX."
+        )
+
+
 @contextlib.contextmanager
 def together() -> Iterator[None]:
     """All hosts run the block. If one of them fails, all do, with its message, and none is left waiting."""

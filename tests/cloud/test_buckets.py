@@ -1,11 +1,14 @@
 import io
 import json
 import signal
+from unittest import mock
 
 import numpy as np
 import pytest
 from emulated_bucket import EmulatedBucket
 from jobs import Job, log_of, parse_log
+
+from yolo_jax.cli import watchdog
 
 
 @pytest.fixture
@@ -91,3 +94,39 @@ def test_a_dead_or_mistyped_bucket_ends_in_a_message(bucket, weights, photos):
     bucket.is_dead = False
     bucket.job(*command, "gs://bucket/out").ends()
     assert len(bucket.get("out/detections.jsonl").splitlines()) == 30
+
+
+def test_an_installed_tensorflow_is_not_used_and_only_an_awaited_bucket_is_watched(bucket, tmp_path):
+    (tmp_path / "tensorflow.py").write_text("raise SystemExit('TensorFlow was imported')")
+    script = """
+import os, sys, time
+from etils import epath
+sys.path.append(os.environ["FAKES"])
+epath.Path(".").exists()  # epath now remembers that TensorFlow is installed
+from yolo_jax.cli.watchdog import watch_buckets
+from yolo_jax.storage import buckets, names_in, read_content, to_path
+assert names_in(to_path("gs://bucket/new")) == set() and read_content("gs://bucket/weights") == b"w"
+assert buckets.answers("bucket", 60)
+print("read", flush=True)
+while not os.path.exists(os.environ["FAKES"] + "/dead"):
+    time.sleep(0.01)
+watch_buckets()
+time.sleep(2)
+print("outlived it", buckets.answers("bucket", 0.1), flush=True)
+to_path("gs://bucket/weights").exists()
+"""
+    bucket.put("weights", b"w")
+    job = bucket.job("-c", script, EPATH_USE_TF="", FAKES=str(tmp_path), YOLO_JAX_PATIENCE="1")
+    assert job.wait_until(lambda: "read" in job.output), job.output
+    bucket.is_dead = True
+    (tmp_path / "dead").touch()
+    assert "outlived it False\nerror: gs://bucket has not answered for 1 s" in job.ends(1)
+    bucket.is_dead = False
+
+
+def test_the_watchdog_asks_again_after_a_lost_response(monkeypatch):
+    answers = mock.Mock(side_effect=[False, True])
+    monkeypatch.setattr(watchdog, "give_up_after", mock.Mock())
+    watchdog._wait_for_answer(mock.Mock(answers=answers, awaited_buckets=lambda: {"bucket"}), "bucket", 1)
+    assert [call.args for call in answers.call_args_list] == [("bucket", 0.25)] * 2
+    watchdog.give_up_after.return_value.cancel.assert_called_once()

@@ -1,4 +1,6 @@
 import json
+import os
+import resource
 import shutil
 import struct
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +14,7 @@ from array_record.python.array_record_data_source import ArrayRecordDataSource
 
 from yolo_jax.data.convert import write_tfds
 from yolo_jax.data.example import Split
-from yolo_jax.data.sources import open_classified, open_dataset
+from yolo_jax.data.sources import open_classified, open_dataset, tfrecord
 from yolo_jax.data.sources.cleaning import WrittenBox, clean_annotation
 from yolo_jax.errors import UserError
 
@@ -131,7 +133,28 @@ def test_tfrecord(tmp_path, monkeypatch):
     monkeypatch.setattr("yolo_jax.data.convert._EXAMPLES_PER_SHARD", 2)
     write_tfds({"train": make_split()}, tmp_path / "out")
     reframe_as_tfrecord(tmp_path / "out")
+    opened = []
+    monkeypatch.setattr(tfrecord, "_open", lambda path: opened.append(path.name) or open(path, "rb"))  # noqa: SIM115
+    with monkeypatch.context() as patch:
+        patch.setattr(tfrecord, "read_content", lambda *_: pytest.fail("the labels took a second pass"))
+        split = open_dataset(tmp_path / "out").split("train")
+    assert_same(split, make_split())
     assert_same(open_dataset(tmp_path / "out").split("train"), make_split())
+    assert len(opened) == len(set(opened)) == 3
+
+
+def test_more_shards_than_the_limit_on_open_files(tmp_path, monkeypatch):
+    monkeypatch.setattr("yolo_jax.data.convert._EXAMPLES_PER_SHARD", 1)
+    write_tfds({"train": make_split().only(list(range(5)) * 20)}, tmp_path / "out")
+    set_limit, (soft, hard) = resource.setrlimit, resource.getrlimit(resource.RLIMIT_NOFILE)
+    set_limit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 60, hard))
+    try:
+        with monkeypatch.context() as patch, pytest.raises(UserError, match=r"too many open files.*ulimit"):
+            patch.setattr(resource, "setrlimit", lambda *_: None)  # as if the hard limit were as low
+            open_dataset(tmp_path / "out").split("train")
+        assert len(open_dataset(tmp_path / "out").split("train")) == 100
+    finally:
+        set_limit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
 @pytest.mark.parametrize("file_format", ["array_record", "tfrecord"])
@@ -189,6 +212,13 @@ def test_wider_face_has_one_class(tmp_path):
     prepare(tmp_path, "wider_face", {"faces": objects(invalid=np.bool_)}, {"faces": [{"bbox": BBOX, "invalid": True}]})
     split = open_dataset(tmp_path).split("train")
     assert split.classes == ("face",) and split.annotations[0].difficult.tolist() == [True]
+    assert split.annotations[0].crowd.tolist() == [True]  # so it is not trained on
+
+
+def test_lvis_has_its_own_category_ids_and_a_warning(tmp_path, caplog):
+    features = {"objects": objects(label=tfds.features.ClassLabel(names=["a", "b"]))}
+    prepare(tmp_path, "lvis", features, {"objects": [{"bbox": BBOX, "label": 0}]})
+    assert list(open_dataset(tmp_path).split("train").class_ids) == [1, 2] and "LVIS's own" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -272,7 +302,7 @@ def test_each_task_names_the_other(tmp_path):
     ("name", "advice"),
     [
         ("imagenet2012", "ILSVRC2012_img_train.tar.*tfds build imagenet2012 --data_dir .* --manual_dir"),
-        ("imagenette/160px", "tfds build imagenette/160px --data_dir"),
+        ("imagenette/160px", "tfds build imagenette/160px --data_dir.*apache-beam"),
         ("./pets", r"Check the path\.$"),
     ],
 )

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import re
 import tarfile
 import threading
 import zipfile
@@ -15,6 +16,7 @@ from tensorflow_datasets.core import shuffle
 from tensorflow_datasets.core.download import checksums, downloader
 from tensorflow_datasets.object_detection import coco, voc
 
+from yolo_jax.cli import main
 from yolo_jax.data.sources import open_dataset
 from yolo_jax.errors import UserError
 
@@ -126,6 +128,17 @@ def test_coco(served, tmp_path, monkeypatch):
         assert split.read_image(0) == JPEGS[name] and split.classes[annotation.labels[0]] == "class 3"
         assert (annotation.image_id, annotation.crowd[0], annotation.areas[0]) == (9, True, 99)
         np.testing.assert_allclose(annotation.boxes, [BOX])
+
+
+def test_many_hosts_download_nothing_and_name_the_command_that_does(served, tmp_path, monkeypatch):
+    served |= coco_archives()
+    monkeypatch.setattr(coco.Coco, "url_infos", checksums_of(served))
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="on one machine first") as refusal:
+        patch.setattr("yolo_jax.hosts.count", lambda: 2)
+        open_dataset("coco/2017", tmp_path / "tfds")
+    assert not (tmp_path / "tfds").exists()
+    main(re.search("`yolo-jax (.*)`", str(refusal.value))[1].split())
+    assert list(tmp_path.glob("tfds/coco/2017/*/dataset_info.json")) and not list(tmp_path.rglob("*.jpg"))
 
 
 @pytest.mark.parametrize(("archives", "cause"), [({}, "404"), (voc_archives(), "checksum")], ids=["absent", "altered"])

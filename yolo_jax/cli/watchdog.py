@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from yolo_jax.errors import BucketError, UserError
 from yolo_jax.text import printable
 
-PATIENCE, GRACE = 60, 5  # seconds
+PATIENCE, GRACE, LONGEST_PROBE = 60, 5, 10  # seconds
 
 
 def patience() -> int:
@@ -23,7 +23,7 @@ def patience() -> int:
 
 
 def watch_buckets() -> None:
-    """Each one that the process has used, from then on."""
+    """Ends the process if a bucket stays silent while the process is waiting for it."""
     threading.Thread(target=_watch, args=[patience()], daemon=True).start()
 
 
@@ -53,11 +53,18 @@ def _after(seconds: float, function: Callable[[Any], object], argument: object) 
 
 
 def _watch(seconds: int) -> None:
+    pause = min(seconds / 4, 5)
     while True:
-        time.sleep(min(seconds / 4, 5))
-        buckets = sys.modules.get("yolo_jax.storage.buckets")
-        for name, path in list(getattr(buckets, "reached", {}).items()):
-            alarm = give_up_after(seconds, str(BucketError(f"gs://{name} has not answered for {seconds} s")))
-            while not buckets.answers(path):  # type: ignore[union-attr]
-                time.sleep(1)
-            alarm.cancel()
+        time.sleep(pause)
+        if buckets := sys.modules.get("yolo_jax.storage.buckets"):
+            # The module may be in the middle of its import.
+            for name in getattr(buckets, "awaited_buckets", lambda _: ())(pause):
+                _wait_for_answer(buckets, name, seconds)
+
+
+def _wait_for_answer(buckets: Any, name: str, seconds: int) -> None:
+    """Asks again and again, since one lost response says nothing about the bucket."""
+    alarm = give_up_after(seconds, str(BucketError(f"gs://{name} has not answered for {seconds} s")))
+    while name in buckets.awaited_buckets() and not buckets.answers(name, min(seconds / 4, LONGEST_PROBE)):
+        time.sleep(min(seconds / 16, 1))
+    alarm.cancel()

@@ -2,17 +2,22 @@
 
 import base64
 import contextlib
+import functools
 import os
 import pathlib
+import re
+import time
 from collections.abc import Iterator
 from typing import Any
 
 from etils import epath
+from etils.epath import gpath
 from etils.epath.backend import fsspec_backend
 
 from yolo_jax.errors import BucketError
 
-reached: dict[str, str] = {}  # a path in each bucket that this process has used
+_waits: dict[object, tuple[str, float]] = {}  # for each wait that is going on, its bucket and when it began
+_BUCKET_IN_URL = re.compile(r"/b/([^/?]+)")
 _CLIENTS = ("gcsfs", "aiohttp", "google.auth", "google.api_core", "requests")
 
 
@@ -22,11 +27,46 @@ def is_remote(path: epath.PathLike) -> bool:
 
 def client(path: epath.PathLike) -> Any:
     """By default it keeps listings for ever, and so misses, or cuts short, what another process has written."""
-    filesystem = fsspec_backend.fs(path)
-    reached.setdefault(_split(path)[0], os.fspath(path))
+    filesystem = _prepared_client()
     filesystem.dircache.use_listings_cache = False
     filesystem.dircache.clear()
     return filesystem
+
+
+@functools.cache
+def _prepared_client() -> Any:
+    # Where TensorFlow is installed, epath would send Orbax's, TFDS's and our own paths to TensorFlow's client, whose
+    # errors it doesn't translate. epath has already cached that choice if the program has touched any path.
+    os.environ["EPATH_USE_TF"] = "0"
+    gpath._is_tf_installed.cache_clear()
+
+    filesystem = fsspec_backend.fs("gs://")
+    send = filesystem._request  # Every request goes through it, with all its retries.
+
+    async def send_and_note_wait(method: str, url: str, *parts: str, **options: Any) -> Any:
+        bucket = _BUCKET_IN_URL.search(filesystem._format_path(url, parts))
+        with waiting_for(f"gs://{bucket[1]}" if bucket else ""):
+            return await send(method, url, *parts, **options)
+
+    filesystem._request = send_and_note_wait
+    return filesystem
+
+
+@contextlib.contextmanager
+def waiting_for(path: epath.PathLike) -> Iterator[None]:
+    """Notes that the block can't end unless the path's bucket answers. The requests of `client` do so themselves."""
+    token, waits = object(), _waits  # At the interpreter's exit, the module's names may be gone before a block ends.
+    if is_remote(path):
+        waits[token] = _split(path)[0], time.monotonic()
+    try:
+        yield
+    finally:
+        waits.pop(token, None)
+
+
+def awaited_buckets(seconds: float = 0) -> set[str]:
+    """Gives the names of the buckets that some part of this process has been waiting for, for at least so long."""
+    return {bucket for bucket, began in _waits.copy().values() if time.monotonic() - began >= seconds}
 
 
 def is_clients_error(error: BaseException | None) -> bool:
@@ -51,13 +91,21 @@ def generation(path: epath.PathLike) -> int:
     return 0
 
 
-def answers(path: epath.PathLike) -> bool:
-    """Whether its bucket does, if only to refuse."""
+def answers(bucket: str, seconds: float) -> bool:
+    """Tells whether a bucket answers in time, if only to refuse. A request that is late loses its connection."""
     try:
-        generation(f"gs://{_split(path)[0]}/{_split(path)[1] or '-'}")
-    except BucketError as error:
-        return not (is_clients_error(error.__cause__) or isinstance(error.__cause__, TimeoutError))
+        _probing_client().call("GET", "b/{}/o/{}", bucket, "-", timeout=seconds)
+    except Exception as error:
+        return not (is_clients_error(error) or isinstance(error, TimeoutError))
     return True
+
+
+@functools.cache
+def _probing_client() -> Any:
+    """Gives a client with connections of its own, so that a probe doesn't queue behind hundreds of reads."""
+    import fsspec
+
+    return fsspec.filesystem("gcs", skip_instance_cache=True)
 
 
 def upload(path: epath.PathLike, content: bytes | pathlib.Path, over: int | None = None) -> bool:

@@ -10,6 +10,7 @@ import fcntl
 import os
 import pathlib
 import re
+import time
 import uuid
 from typing import Self
 
@@ -22,6 +23,7 @@ from yolo_jax.storage.buckets import is_remote
 from yolo_jax.storage.paths import PARTIAL, cannot_write, names_in, read_content, replace_file
 
 OWNER = ".owner"
+LONGEST_STALENESS = 65  # seconds; by default, NFS remembers for up to a minute that a name was missing
 
 
 class Claim:
@@ -30,11 +32,14 @@ class Claim:
     def __init__(self, folder: epath.Path) -> None:
         self.folder, self.is_locked, self._open = folder, False, contextlib.ExitStack()
         self.token = uuid.uuid4().hex[:12]
+        hosts.refuse_unjoined()
         with self._open:
+            self._open.enter_context(buckets.waiting_for(folder))  # Orbax writes there with a client of its own.
             if hosts.is_first():
                 self._take()
-            self.token = hosts.gather(self.token, "the folder's owner")[0]
-            if not hosts.is_first() and self._owner() != self.token:
+            self.token, firsts_folder = hosts.gather((self.token, os.fspath(folder)), "the folder's owner")[0]
+            may_be_stale = not is_remote(folder) and firsts_folder == os.fspath(folder)
+            if not hosts.is_first() and not self._sees_token(within=LONGEST_STALENESS if may_be_stale else 0):
                 raise UserError(
                     f"{folder} is not the folder that host 0 has. Give all hosts one --out, in a bucket or on a "
                     "shared disk."
@@ -61,6 +66,15 @@ class Claim:
             self.check()
             if buckets.upload(path, content, over=generation):
                 return
+
+    def _sees_token(self, *, within: float) -> bool:
+        """Waits for a network disk to show what the first host has written."""
+        deadline = time.monotonic() + within
+        while self._owner() != self.token:
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.25)
+        return True
 
     def _take(self) -> None:
         path = self.folder / OWNER

@@ -3,10 +3,12 @@
 import contextlib
 import logging
 import os
+import shlex
 from functools import partial
 
 from etils import epath
 
+from yolo_jax import hosts
 from yolo_jax.data.images import IMAGE_SUFFIXES
 from yolo_jax.data.sources import class_folders, coco, voc, voc_joined, yolo
 from yolo_jax.data.sources.classified import FOR_CLASSIFICATION, FOR_DETECTION
@@ -19,7 +21,7 @@ from yolo_jax.data.sources.spelling import words_in
 from yolo_jax.data.sources.split_folders import splits_of_folders
 from yolo_jax.data.sources.tfds_lookup import data_folder, find_named, find_prepared, how_to_prepare, not_prepared
 from yolo_jax.errors import UserError
-from yolo_jax.storage import absolute, to_path
+from yolo_jax.storage import absolute, is_remote, to_path
 
 __all__ = ["Dataset", "open_classified", "open_dataset", "open_unused_labels"]
 
@@ -124,13 +126,20 @@ def _folder_of_an_export(folder: epath.Path, files: Files) -> epath.Path | None:
     return holders[0] if all(at.is_relative_to(holders[0]) for at in names_files) else None
 
 
-def _open_name(name: str, data_dir: epath.Path) -> Dataset:
+def _open_name(name: str, data_dir: epath.Path, part_of: str | None = None) -> Dataset:
     if name == voc_joined.NAME:
-        return voc_joined.join_years(partial(_open_name, data_dir=data_dir))
+        return voc_joined.join_years(partial(_open_name, data_dir=data_dir, part_of=name))
     if prepared := find_named(name, data_dir):
         return _open_prepared(prepared)
     if name not in DOWNLOADABLE:
         raise not_prepared(name, data_dir, f"The names that can be downloaded are {', '.join(DOWNLOADABLE)}.")
+    if is_remote(data_dir) or hosts.count() > 1:  # Each host would download it all, and perhaps into one folder.
+        folder = "tfds" if is_remote(data_dir) else shlex.quote(str(data_dir))
+        then = f"copy what is in {folder} to {data_dir}" if is_remote(data_dir) else "let every host see that folder"
+        raise UserError(
+            f"{name} is not prepared in {data_dir}. Prepare it on one machine first, with `yolo-jax inspect --data "
+            f"{part_of or name} --data-dir {folder}`, and {then}."
+        )
     from yolo_jax.data.sources.tfds_download import download_and_prepare
 
     return _open_prepared(download_and_prepare(name, data_dir))

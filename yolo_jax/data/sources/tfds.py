@@ -1,6 +1,7 @@
 """Prepared TFDS datasets with boxes."""
 
 import json
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,6 +29,8 @@ from yolo_jax.data.sources.tfds_records import (
 )
 from yolo_jax.errors import UserError
 
+logger = logging.getLogger(__name__)
+
 _ONLY_CLASS = {"wider_face": "face"}  # datasets whose boxes have no label
 _UPWARD_Y = ("kitti",)  # datasets that measure y from the bottom, which their features don't show
 
@@ -40,6 +43,7 @@ class _Layout:
     label: str | None
     classes: tuple[str, ...]
     upward_y: bool
+    marks_invalid: bool  # as WIDER FACE does for faces that are neither to be learned nor scored
 
 
 def open_prepared(folder: epath.Path) -> Dataset:
@@ -47,7 +51,15 @@ def open_prepared(folder: epath.Path) -> Dataset:
     info = read_info(folder)
     layout = _find_layout(folder, info)
     read_labels = partial(_read_labels, layout)
-    return dataset_of_records(folder, info, layout.classes, read_labels, f"the feature '{layout.objects}'")
+    class_ids: Sequence[int] = ()
+    if info.name == "lvis":
+        class_ids = range(1, len(layout.classes) + 1)
+        logger.warning(
+            "%s: LVIS labels only some classes in each image, which is ignored here, so the AP is lower than LVIS's "
+            "own. For that one, give the file of `eval --coco-json` to LVIS's tool.",
+            folder,
+        )
+    return dataset_of_records(folder, info, layout.classes, read_labels, f"the feature '{layout.objects}'", class_ids)
 
 
 def _find_layout(folder: epath.Path, info: tfds.core.DatasetInfo) -> _Layout:
@@ -71,11 +83,12 @@ def _find_layout(folder: epath.Path, info: tfds.core.DatasetInfo) -> _Layout:
     if label is None and info.name not in _ONLY_CLASS:
         raise refusal("has no class for each box")
     classes = fields[label].names if label else [_ONLY_CLASS[info.name]]
-    return _Layout(objects, label, tuple(classes), info.name in _UPWARD_Y)
+    return _Layout(objects, label, tuple(classes), info.name in _UPWARD_Y, "invalid" in fields)
 
 
 def _read_labels(layout: _Layout, records: Records) -> tuple[LabelIndex, Checksums]:
-    arrays = cached_arrays(f"box-index-{records.fingerprint}", partial(_scan, records, layout))
+    kind = "valid-box-index" if layout.marks_invalid else "box-index"
+    arrays = cached_arrays(f"{kind}-{records.fingerprint}", partial(_scan, records, layout))
     return unpack_index(arrays), arrays["checksums"]
 
 
@@ -98,7 +111,7 @@ def _annotation(record: Record, layout: _Layout, place: str, problems: list[Prob
     corners = values(f"{layout.objects}/bbox")
     columns = zip(
         column(layout.label or "", default=0),
-        column("is_crowd", "is_group_of", default=0),
+        column("is_crowd", "is_group_of", "invalid", default=0),
         column("is_difficult", "invalid", default=0),
         column("area", default=math.nan),
         strict=True,

@@ -2,7 +2,7 @@
 
 import logging
 import os
-import resource
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
@@ -15,6 +15,7 @@ from tensorflow_datasets.core.download import download_manager, downloader, extr
 from tensorflow_datasets.core.utils import gcs_utils, temporary_assignment
 from tensorflow_datasets.object_detection import coco, voc
 
+from yolo_jax.data.sources.tfds_records import allow_many_open_files
 from yolo_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -38,10 +39,15 @@ def download_and_prepare(name: str, data_dir: epath.Path) -> epath.Path:
         raise UserError(f"{name} is not prepared in {data_dir}. Prepare it in a local folder, and copy it there.")
     logger.warning("%s is not in %s yet: downloading and preparing it, which is done once", name, data_dir)
     dataset, config = name.split("/")
+    allow_many_open_files()  # Past 1 GB, the shuffler keeps a thousand files open.
     try:
-        with _without_tensorflow():
+        (downloads := data_dir / "downloads").mkdir(parents=True, exist_ok=True)
+        # The extracted files are as large as the archives, and are of no use once the records are written.
+        with _without_tensorflow(), tempfile.TemporaryDirectory(prefix="extracted-", dir=downloads) as extracted:
             builder = _BUILDERS[dataset](config=config, data_dir=data_dir, file_format="array_record")
-            builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+            builder.download_and_prepare(
+                download_config=tfds.download.DownloadConfig(extract_dir=extracted, try_download_gcs=False)
+            )
     except _FAILURES as error:
         raise UserError(
             f"{name} could not be downloaded and prepared in {data_dir} ({error}). "
@@ -56,10 +62,4 @@ def _without_tensorflow() -> Iterator[None]:
         for module in (voc, coco, downloader, extractor, shuffle):
             stack.enter_context(temporary_assignment(module, "tf", _TENSORFLOW_STAND_IN))
         stack.enter_context(temporary_assignment(gcs_utils, "_is_gcs_disabled", True))
-        # Past 1 GB the shuffler keeps a thousand files open, which is about the usual limit.
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = 2 * shuffle.BUCKETS_NUMBER
-        if 0 <= soft < wanted:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
-            stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
         yield

@@ -11,6 +11,8 @@ from yolo_jax.errors import UserError
 from yolo_jax.storage import absolute
 
 _TFDS_NAME = re.compile(r"[a-zA-Z]\w*(/\w[\w.-]*)?(:\d+\.\d+\.\d+)?")
+# TFDS's command imports the last three, and its package doesn't declare them.
+_NEEDED_BY_TFDS_BUILD = "tensorflow-datasets tensorflow pillow apache-beam mlcroissant importlib-resources"
 
 
 def data_folder(data_dir: epath.PathLike | None) -> epath.Path:
@@ -47,9 +49,10 @@ def not_prepared(name: str, data_dir: epath.Path, advice: str) -> UserError:
 
 def how_to_prepare(name: str, data_dir: epath.Path) -> str:
     command = f"tfds build {name} --data_dir {shlex.quote(str(data_dir))} --file_format array_record"
+    where = f"in an environment of its own, after `pip install {_NEEDED_BY_TFDS_BUILD}`"
     if re.split("[/:]", name)[0] != "imagenet2012":
-        return f"To prepare a dataset of TFDS's catalogue, run `{command}` where TensorFlow is installed."
+        return f"To prepare a dataset of TFDS's catalogue, run `{command}` {where}."
     return (
         "ImageNet has to be downloaded by hand: put ILSVRC2012_img_train.tar and ILSVRC2012_img_val.tar from "
-        f"image-net.org in a FOLDER, and run `{command} --manual_dir FOLDER` where TensorFlow is installed."
+        f"image-net.org in a FOLDER, and run `{command} --manual_dir FOLDER` {where}."
     )

@@ -1,6 +1,10 @@
 """The metadata and records of a prepared TFDS dataset, in ArrayRecord or TFRecord files."""
 
+import contextlib
+import errno
 import logging
+import os
+import resource
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -21,11 +25,13 @@ from yolo_jax.data.sources.dataset import Dataset
 from yolo_jax.data.sources.tfrecord import TFRecordSource
 from yolo_jax.errors import BucketError, UserError
 from yolo_jax.storage import is_remote
+from yolo_jax.storage.buckets import waiting_for
 from yolo_jax.threads import reading_threads
 
 logger = logging.getLogger(__name__)
 
-_SOURCES = {"array_record": ArrayRecordDataSource, "tfrecord": TFRecordSource}
+_FORMATS = ("array_record", "tfrecord")
+_OPEN_FILES = 2**16  # ArrayRecord keeps every shard open, with about three descriptors for one in a bucket
 _LONG_SCAN = 5_000  # images
 _REMEDY = "Copy or prepare the dataset again."
 Record = Mapping[str, Any]
@@ -39,14 +45,14 @@ class Records:
     origin: str
     source: Any
     fingerprint: str
+    count: int  # as the metadata states it
 
     def features(self, index: int) -> Record:
         try:
-            return tf_example_pb2.Example.FromString(self.source[index]).features.feature
+            with waiting_for(self.origin):
+                return _parse(self.source[index])
         except (DecodeError, OSError, RuntimeError) as error:
-            if is_remote(self.origin) and not (isinstance(error, DecodeError) or "Corrupted" in str(error)):
-                raise BucketError(f"{self.place(index)}: {error}") from error
-            raise UserError(f"{self.place(index)}: can't be read ({error}). {_REMEDY}") from error
+            raise self._unreadable(index, error) from error
 
     def image(self, index: int) -> bytes:
         return self.features(index)["image"].bytes_list.value[0]
@@ -60,16 +66,59 @@ class Records:
 
     def scan(self, parse: Callable[[str, Record], T]) -> tuple[list[T], Checksums]:
         """Gives what `parse` makes of each record and its place, and the checksums of the records' images."""
-        count, threads = len(self.source), reading_threads(remote=is_remote(self.origin))
-        if count >= _LONG_SCAN:
-            logger.info("%s: reading the labels of %d images; this is done once", self.origin, count)
+        if self.count >= _LONG_SCAN:
+            logger.info("%s: reading the labels of %d images; this is done once", self.origin, self.count)
 
-        def look(index: int) -> tuple[T, int]:
-            record = self.features(index)
+        def look(index: int, payload: bytes | None = None) -> tuple[T, int]:
+            try:
+                record = self.features(index) if payload is None else _parse(payload)
+            except DecodeError as error:
+                raise self._unreadable(index, error) from error
             return parse(self.place(index), record), checksum(b"".join(record["image"].bytes_list.value[:1]))
 
-        found = hosts.share_out(look, range(count), threads, "records")
+        if isinstance(self.source, TFRecordSource):
+            found = self.source.scan(look)
+            self.check_count()
+        else:
+            self.check_count()
+            found = hosts.share_out(look, range(self.count), reading_threads(remote=is_remote(self.origin)), "records")
         return [parsed for parsed, _ in found], np.array([each for _, each in found], np.uint64)
+
+    def check_count(self) -> None:
+        if len(self.source) != self.count:
+            raise UserError(f"{self.origin}: {len(self.source)} records, where there should be {self.count}. {_REMEDY}")
+
+    def _unreadable(self, index: int, error: Exception) -> Exception:
+        if _is_out_of_descriptors(error):
+            return _too_many_files(self.origin)
+        if is_remote(self.origin) and not (isinstance(error, DecodeError) or "Corrupted" in str(error)):
+            return BucketError(f"{self.place(index)}: {error}")
+        return UserError(f"{self.place(index)}: can't be read ({error}). {_REMEDY}")
+
+
+def _parse(payload: bytes) -> Record:
+    return tf_example_pb2.Example.FromString(payload).features.feature
+
+
+def allow_many_open_files() -> None:
+    """Raises the process's limit as far as it may. The usual one is 1,024, and ImageNet has that many shards."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with contextlib.suppress(ValueError, OSError):  # macOS has a lower limit than it states
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _is_out_of_descriptors(error: Exception) -> bool:
+    return os.strerror(errno.EMFILE) in str(error)  # ArrayRecord gives only the words
+
+
+def _too_many_files(origin: str) -> UserError:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return UserError(
+        f"{origin}: too many open files. Every shard stays open, and this process may have only {limit}. Raise the "
+        "hard limit (`ulimit -Hn`, or Docker's --ulimit nofile), or prepare the dataset with fewer shards."
+    )
 
 
 def record_values(record: Record, *keys: str) -> Sequence[Any]:
@@ -122,14 +171,16 @@ def dataset_of_records(
     classes: Sequence[str],
     read_labels: Callable[[Records], tuple[LabelIndex, Checksums]],
     labels_at: str,
+    class_ids: Sequence[int] = (),
 ) -> Dataset:
     def read_split(split: tfds.core.SplitInfo) -> Split:
         if not split.num_examples:
             return Split(f"{folder} ({split.name})", tuple(classes), [], [].__getitem__)
-        records = open_records(folder, info, split.name)
+        records = _open_unchecked(folder, info, split.name)
         (annotations, problems), checksums = read_labels(records)
+        records.check_count()  # only now, as the scan of a TFRecord file's labels also finds its records
         described = records.origin, tuple(classes), annotations, records.image, tuple(problems), labels_at
-        return Split(*described, prepared=True, remote=is_remote(folder), checksums=checksums)
+        return Split(*described, prepared=True, remote=is_remote(folder), class_ids=class_ids, checksums=checksums)
 
     _file_format(folder, info)
     readers = {name: partial(read_split, split) for name, split in info.splits.items()}
@@ -138,19 +189,30 @@ def dataset_of_records(
 
 def _file_format(folder: epath.Path, info: tfds.core.DatasetInfo) -> str:
     file_format = info.file_format.value if info.file_format else "tfrecord"
-    if file_format not in _SOURCES:
+    if file_format not in _FORMATS:
         raise UserError(f"{folder}: its files are {file_format}. Prepare it with file_format='array_record'.")
     return file_format
 
 
 def open_records(folder: epath.Path, info: tfds.core.DatasetInfo, split_name: str) -> Records:
+    records = _open_unchecked(folder, info, split_name)
+    records.check_count()
+    return records
+
+
+def _open_unchecked(folder: epath.Path, info: tfds.core.DatasetInfo, split_name: str) -> Records:
     split, origin, file_format = info.splits[split_name], f"{folder} ({split_name})", _file_format(folder, info)
     shards = [epath.Path(path) for path in split.filepaths]
+    allow_many_open_files()
     try:
         key = fingerprint([folder / "dataset_info.json", folder / "features.json", *shards])
-        source = _SOURCES[file_format]([str(shard) for shard in shards])
+        with waiting_for(folder):
+            if file_format == "tfrecord":
+                source: Any = TFRecordSource(shards, split.shard_lengths)
+            else:
+                source = ArrayRecordDataSource([str(shard) for shard in shards])
     except (OSError, RuntimeError) as error:
+        if _is_out_of_descriptors(error):
+            raise _too_many_files(origin) from error
         raise UserError(f"{origin}: a file is missing or damaged ({error}). {_REMEDY}") from error
-    if len(source) != split.num_examples:
-        raise UserError(f"{origin}: {len(source)} records, where there should be {split.num_examples}. {_REMEDY}")
-    return Records(origin, source, key)
+    return Records(origin, source, key, split.num_examples)
