@@ -33,6 +33,16 @@ def test_heads_and_detections_match_the_reference(shared, yolov5n):
     np.testing.assert_array_equal(found.labels[found.valid], expected[:, 5])
 
 
+def test_the_devices_own_precision_finds_the_references_objects(shared, yolov5n):
+    """The other tests ask for the highest precision, which hides what a GPU or a TPU does by default."""
+    oracle = np.load(shared / "oracles/forward_yolov5n.npz")
+    with jax.default_matmul_precision(None):
+        found = jax.device_get(yolo_jax.load(yolov5n).apply(oracle["image"]))
+    for *box, score, label in oracle["detections"][oracle["detections"][:, 4] > 0.3]:
+        alike = found.valid & (found.labels == label) & (np.abs(found.scores - score) < 0.05)
+        assert (np.abs(found.boxes[alike] - box).max(axis=-1) < 4).any()
+
+
 def test_testing_objectness_first_equals_scoring_everything():
     @jax.jit
     def both_ways(variables, images):

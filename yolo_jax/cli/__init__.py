@@ -51,7 +51,7 @@ def main(argv: Sequence[str], *, watched: bool = False) -> int:
     except Exception as error:
         if isinstance(error.__cause__ or error, BrokenPipeError) and silence_closed_pipes():
             return 128 + signal.SIGPIPE
-        if (message := describe_failure(error)) is None and not watched:
+        if (message := describe_failure(error, argv[0] if argv else None)) is None and not watched:
             raise
         _report(Lines(traceback.format_exc().splitlines()) if message is None else "error: " + message)
         return 1

@@ -13,10 +13,13 @@ from yolo_jax.errors import UserError
 PATIENCES_TO_JOIN = 5
 # What a launcher sets. With one task there is nothing to join, and JAX would keep all GPUs but one from it.
 _TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
+_CHIP_LAYOUTS = {1: "1,1,1", 4: "2,2,1", 8: "2,4,1"}  # of a TPU worker, by its number of chips
 
 
 def add_cluster_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("many hosts", "found without flags on TPU pods, and under Slurm and Open MPI")
+    group = parser.add_argument_group(
+        "many hosts", "found without flags on TPU pods and under Slurm; Open MPI 5 needs only --coordinator"
+    )
     group.add_argument("--coordinator", metavar="HOST:PORT", help="the address of host 0")
     group.add_argument("--hosts", metavar="N", type=int, help="how many there are; 1 keeps this one alone")
     group.add_argument("--host-index", metavar="I", type=int, help="this one's number, from 0")
@@ -25,16 +28,20 @@ def add_cluster_flags(parser: argparse.ArgumentParser) -> None:
 def join_hosts(arguments: argparse.Namespace) -> None:
     import jax
 
-    address, count, index = given = arguments.coordinator, arguments.hosts, arguments.host_index
-    if count == 1 or jax.distributed.is_initialized() or (given == (None,) * 3 and not _is_launched()):
+    if arguments.hosts == 1:
+        return _keep_tpu_worker_alone()
+    if jax.distributed.is_initialized():
         return
-    options: dict[str, Any] = {}
+    address, count, index = given = _with_open_mpi(arguments.coordinator, arguments.hosts, arguments.host_index)
+    if given == (None,) * 3 and not _is_launched():
+        return
+    options: dict[str, Any] = {"local_device_ids": _own_gpus(are_hosts_given=given != (None,) * 3)}
     if given != (None,) * 3:
         if None in given or not 0 <= index < count or not re.fullmatch(r".+:\d+", address):
             raise UserError("Give --coordinator HOST:PORT, --hosts N and --host-index, from 0 to N − 1, together.")
         # JAX listens on every interface, even when it is told of one that only this machine has.
         is_loopback = address.startswith(("127.", "localhost:", "[::1]"))
-        options = {
+        options |= {
             "cluster_detection_method": "deactivate",
             "coordinator_bind_address": (is_loopback and address) or None,
         }
@@ -45,10 +52,17 @@ def join_hosts(arguments: argparse.Namespace) -> None:
         os.environ["XLA_FLAGS"] = f"{xla_flags} --xla_gpu_shard_autotuning=false".strip()
     seconds = PATIENCES_TO_JOIN * patience()
     alarm = give_up_after(seconds, f"Not all hosts joined in {seconds} s. Start the command on each.")
-    jax.distributed.initialize(
-        address, count, index, initialization_timeout=2 * seconds, heartbeat_timeout_seconds=patience(), **options
-    )
-    alarm.cancel()
+    try:
+        jax.distributed.initialize(
+            address, count, index, initialization_timeout=2 * seconds, heartbeat_timeout_seconds=patience(), **options
+        )
+    except ValueError as error:
+        raise UserError(
+            f"JAX could not find the other hosts ({str(error).rstrip('.')}). Give each --coordinator HOST:PORT, "
+            "--hosts N and --host-index I, or keep this one alone with --hosts 1."
+        ) from error
+    finally:
+        alarm.cancel()
 
     from yolo_jax import hosts
 
@@ -61,6 +75,40 @@ def is_lost_host(error: BaseException) -> bool:
     """Whether a collective failed."""
     is_joined = "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
     return is_joined and re.search(r"Gloo|gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED", str(error)) is not None
+
+
+def _with_open_mpi(address: Any, count: Any, index: Any) -> tuple[Any, Any, Any]:
+    """Fills in the flags that Open MPI knows. From version 5 on, it doesn't tell JAX the address of host 0."""
+    size = int(os.environ.get("OMPI_COMM_WORLD_SIZE") or 1)
+    if size == 1 or (count, index) != (None, None) or (address is None and "OMPI_MCA_orte_hnp_uri" in os.environ):
+        return address, count, index
+    if not (address := address or os.environ.get("JAX_COORDINATOR_ADDRESS")):
+        raise UserError(
+            f"Open MPI has started {size} tasks, and doesn't say where the first one is. Add --coordinator HOST:PORT, "
+            "with the machine of rank 0 and a free port, or keep each task alone with --hosts 1."
+        )
+    return address, size, int(os.environ["OMPI_COMM_WORLD_RANK"])
+
+
+def _own_gpus(*, are_hosts_given: bool) -> list[int] | None:
+    """Gives this task's GPU where JAX's own choice would be wrong, and otherwise None."""
+    if os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        return None
+    if re.fullmatch("[^,]+", os.environ.get("CUDA_VISIBLE_DEVICES", "")):  # as with Slurm's --gpus-per-task=1
+        return [0]
+    rank = os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK")
+    shares_machine = rank and os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") != "1"
+    return [int(str(rank))] if are_hosts_given and shares_machine else None
+
+
+def _keep_tpu_worker_alone() -> None:
+    """The TPU's runtime waits for all the workers of its pod, unless it is told that there is only one."""
+    from jax._src.hardware_utils import num_available_tpu_chips_and_device_id
+
+    os.environ.setdefault("TPU_PROCESS_BOUNDS", "1,1,1")
+    os.environ["TPU_HOST_BOUNDS"] = os.environ["TPU_PROCESS_BOUNDS"]  # its older name, which a pod may have set
+    if layout := _CHIP_LAYOUTS.get(num_available_tpu_chips_and_device_id()[0]):
+        os.environ.setdefault("TPU_CHIPS_PER_PROCESS_BOUNDS", layout)
 
 
 def _is_launched() -> bool:

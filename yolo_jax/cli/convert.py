@@ -3,6 +3,7 @@
 import argparse
 
 from yolo_jax.cli.flags import add_data, add_weights
+from yolo_jax.cli.process import use_only_the_cpu
 from yolo_jax.errors import Refused, UserError
 from yolo_jax.report.terminal import show
 
@@ -49,6 +50,8 @@ def _convert_data(arguments: argparse.Namespace) -> None:
 
 
 def _convert_weights(arguments: argparse.Namespace) -> None:
+    use_only_the_cpu()
+
     from yolo_jax.storage import check_new_output, to_path
     from yolo_jax.weights import read_weights, save_model
     from yolo_jax.weights.darknet_files import write_darknet_model

@@ -4,6 +4,7 @@ import argparse
 import typing
 
 from yolo_jax.cli.flags import add_settings, add_weights, given_settings
+from yolo_jax.cli.process import use_only_the_cpu
 from yolo_jax.config import Inference, Outputs
 from yolo_jax.report.terminal import show
 
@@ -21,6 +22,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    use_only_the_cpu()
+
     from yolo_jax.export.writing import export_model, format_of
     from yolo_jax.inference import load
     from yolo_jax.storage import check_new_output, to_path

@@ -7,10 +7,23 @@ from yolo_jax.cli.cluster import is_lost_host
 from yolo_jax.errors import BucketError, UserError
 
 # XLA, OpenCV and C++ report a failed allocation only in the words of their errors.
-_OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|Out of memory|Insufficient memory|std::bad_alloc")
+_OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|out.of.memory|Insufficient memory|std::bad_alloc", re.IGNORECASE)
+_IN_TRAINING = (
+    "Add --rematerialise, which changes no result, or halve --batch-size and double --accumulate. A lower "
+    "--image-size or a smaller model also helps."
+)
+_IN_INFERENCE = "Lower --batch-size, --image-size or --max-boxes, or choose a smaller model."
+_MEMORY_ADVICE = {
+    "train": _IN_TRAINING,
+    "compare": _IN_TRAINING,
+    "eval": _IN_INFERENCE,
+    "predict": _IN_INFERENCE,
+    "export": "Lower --image-size or --max-boxes, or choose a smaller model.",
+}
+_LONGEST_CAUSE = 2000  # characters; NCCL names the real cause at the end of a long text
 
 
-def describe_failure(error: Exception) -> str | None:
+def describe_failure(error: Exception, command: str | None = None) -> str | None:
     """Returns None for a fault of our own, which deserves its traceback."""
     from yolo_jax.storage.buckets import is_clients_error
 
@@ -20,14 +33,18 @@ def describe_failure(error: Exception) -> str | None:
         return str(error)
     if _is_out_of_memory(error):
         detail = str(error).partition("\n")[0][:200].rstrip(". ") or "an allocation failed"
-        return (
-            f"There is not enough memory ({detail}). Lower --batch-size, --image-size or --max-boxes, or choose a "
-            "smaller model. In training, a higher --accumulate makes up for a lower --batch-size."
-        )
+        advice = _MEMORY_ADVICE.get(command or "", "Close other programs, or use a machine with more memory.")
+        return f"There is not enough memory ({detail}). {advice}"
     if isinstance(error, OSError):
         return str(error)
+    cause = " ".join(str(error).split())[:_LONGEST_CAUSE].rstrip(". ")
+    if "Unable to initialize backend" in cause:
+        return f"{cause}. Check the driver and JAX's plug-in, and that no other process holds the devices."
     if is_lost_host(error):
-        return "Another host has stopped; its own output may say why. The same command goes on from the last save."
+        return (
+            f"Another host has stopped, or the hosts can't reach each other: {cause}. Another host's output may say "
+            "more. The same command goes on from the last save."
+        )
     return None
 
 

@@ -1,8 +1,11 @@
 """Settings of the whole process. The command makes them; the library never does."""
 
 import atexit
+import contextlib
 import functools
 import gc
+import glob
+import importlib.util
 import os
 import platform
 import re
@@ -12,6 +15,11 @@ from typing import Any
 from yolo_jax.machine import cache_folder, usable_cores
 
 HUGE_PAGES = "glibc.malloc.hugetlb"
+# JAX uses an accelerator if it has the package for it, and the machine has one of its device files.
+ACCELERATORS = {
+    "jax_plugins": ("/dev/nvidiactl", "/dev/nvidia0", "/dev/dxg", "/dev/kfd"),
+    "libtpu": ("/dev/accel[0-9]*", "/dev/vfio/[0-9]*"),
+}
 
 
 def ignore_late_callbacks() -> None:
@@ -34,9 +42,15 @@ def cache_compilations() -> None:
     """A second start then compiles nothing. JAX_ENABLE_COMPILATION_CACHE=false turns this off."""
     import jax
 
+    from yolo_jax.storage import buckets
+
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", os.path.join(cache_folder(), "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
+    if buckets.is_remote(folder := jax.config.values["jax_compilation_cache_dir"]):
+        buckets.client(folder)  # JAX reaches the folder through epath, which has to be set up for buckets first.
+        # On a GPU, XLA would keep its autotuning results in the same folder, and its C++ can't open a bucket.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     _replace_damaged_entries()
 
 
@@ -68,6 +82,32 @@ def use_a_device_per_core() -> None:
         jax.config.update("jax_num_cpu_devices", usable_cores())
 
 
+def use_only_the_cpu() -> None:
+    """Keeps JAX from taking most of a GPU's memory, and from waiting for a TPU that a run holds or a pod shares."""
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
+
+
+def stand_in_for_accelerators(count: int) -> None:
+    """Gives JAX so many CPU devices and no others. If it has already started, it keeps those that it has."""
+    import jax
+
+    use_only_the_cpu()
+    with contextlib.suppress(RuntimeError):
+        jax.config.update("jax_num_cpu_devices", count)
+
+
+def will_run_on_the_cpu() -> bool:
+    """Foretells JAX's choice of backend, as importing JAX takes seconds."""
+    if platforms := os.environ.get("JAX_PLATFORMS") or os.environ.get("JAX_PLATFORM_NAME"):
+        return platforms.split(",")[0] == "cpu"
+    return not any(
+        any(map(glob.glob, device_files)) and importlib.util.find_spec(package)
+        for package, device_files in ACCELERATORS.items()
+    )
+
+
 def prepare_libraries() -> None:
     """Sets the variables that OpenCV and XLA read when they start."""
     os.environ.setdefault("OPENCV_LOG_LEVEL", "OFF")  # Our own messages name the file, and OpenCV's don't.
@@ -83,7 +123,7 @@ def restart_if_needed() -> None:
     A user's own value for those is left alone. In an ASCII locale, Python can't open a file with an accent in its name.
     """
     wanted, tunables = {}, os.environ.get("GLIBC_TUNABLES", "")
-    if platform.libc_ver()[0] == "glibc" and HUGE_PAGES not in tunables:
+    if platform.libc_ver()[0] == "glibc" and HUGE_PAGES not in tunables and will_run_on_the_cpu():
         wanted["GLIBC_TUNABLES"] = f"{tunables}:{HUGE_PAGES}=1".lstrip(":")
     if sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1":
         wanted["PYTHONUTF8"] = "1"

@@ -3,6 +3,7 @@
 import argparse
 
 from yolo_jax.cli.flags import add_weights
+from yolo_jax.cli.process import use_only_the_cpu
 from yolo_jax.config import Inference
 from yolo_jax.errors import UserError
 
@@ -16,6 +17,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.config and (arguments.weights or arguments.cfg):
         raise UserError("--config names a model, and so do --weights and --cfg. Leave it out.")
+    use_only_the_cpu()
 
     from yolo_jax.data.classes import COCO_NAMES
     from yolo_jax.models import build_model

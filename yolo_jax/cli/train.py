@@ -1,13 +1,18 @@
 """Train a detector or a classifier. With no --data, run the demo."""
 
 import argparse
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from yolo_jax.cli.cluster import add_cluster_flags, join_hosts
 from yolo_jax.cli.flags import add_settings, given_settings
-from yolo_jax.cli.process import cache_compilations, use_a_device_per_core
+from yolo_jax.cli.process import cache_compilations, stand_in_for_accelerators, use_a_device_per_core
 from yolo_jax.config import Config
+from yolo_jax.errors import UserError
+from yolo_jax.report.terminal import show
+
+MOST_DEVICES = 4096  # of a dry run
 
 
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
@@ -18,11 +23,18 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dry-run",
+        metavar="cuda:N|tpu:N",
+        help="don't train: check the run for N such devices, on any machine, and write its step to step.mlir in --out",
+    )
     add_run_flags(parser)
     add_cluster_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.dry_run is not None:
+        return _run_dry(arguments)
     use_a_device_per_core()
     cache_compilations()
     join_hosts(arguments)
@@ -33,6 +45,22 @@ def run(arguments: argparse.Namespace) -> None:
     with hosts.together():
         config = config_from(arguments.config, given_settings(arguments, Config))
     train(config)
+
+
+def _run_dry(arguments: argparse.Namespace) -> None:
+    target = re.fullmatch(r"(cuda|tpu):([0-9]{1,9})", arguments.dry_run)
+    if not target or not 1 <= int(target[2]) <= MOST_DEVICES:
+        raise UserError(
+            f"--dry-run is '{arguments.dry_run}'. Give cuda:N or tpu:N, where N is the number of devices on all hosts "
+            f"together, from 1 to {MOST_DEVICES}."
+        )
+    platform, count = target[1], int(target[2])
+    stand_in_for_accelerators(count)
+    cache_compilations()
+
+    from yolo_jax.training.dry_run import dry_run
+
+    show(*dry_run(config_from(arguments.config, given_settings(arguments, Config)), platform, count))
 
 
 def default_recipe(settings: Mapping[str, Any]) -> str | None:

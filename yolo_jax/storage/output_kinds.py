@@ -75,4 +75,8 @@ SIMULATION = FolderKind(
     {"simulation.png": _PLOT, "landscapes.png": _PLOT},
     witnesses=("simulation.png", "landscapes.png"),
 )
-FOLDER_KINDS = (RUN, COMPARISON, ANCHORS, SIMULATION)
+STEP_FILE, STEP_HEADING = "step.mlir", "// Written by yolo-jax train --dry-run"
+DRY_RUN = FolderKind(
+    "the output of a dry run", {STEP_FILE: _starting_with("a lowered step", STEP_HEADING)}, witnesses=(STEP_FILE,)
+)
+FOLDER_KINDS = (RUN, DRY_RUN, COMPARISON, ANCHORS, SIMULATION)

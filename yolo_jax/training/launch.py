@@ -30,7 +30,7 @@ from yolo_jax.models.cost import count_flops
 from yolo_jax.recipes import validate
 from yolo_jax.report.progress import describe_scores
 from yolo_jax.scaling import describe_scaling
-from yolo_jax.storage import Claim, absolute, names_in, to_path
+from yolo_jax.storage import Claim, absolute, digest, names_in, to_path
 from yolo_jax.training import first_format, run_folder
 from yolo_jax.training.cfg_settings import describe_unused_keys
 from yolo_jax.training.checkpoints import Checkpoint, History
@@ -77,8 +77,7 @@ def train(
     if not isinstance(config, Config):
         config = choose_config(None, config) if isinstance(config, Mapping) else choose_config(config, {})
     run = Run(config, loss=loss, box_loss=box_loss, assigner=assigner, model=model)
-    default = f"{DEFAULT_RUNS}/{_default_prefix(run.config)}{run.fingerprint()}"
-    return run.start(run.config.out or run.find_among(run.earlier) or default, callback=callback)
+    return run.start(run.own_folder(), callback=callback)
 
 
 class Study(NamedTuple):
@@ -91,12 +90,17 @@ class Study(NamedTuple):
 class Run:
     """A run that is checked and ready, and has written nothing yet. `parts` are the keywords of `train`."""
 
-    def __init__(self, config: Config, study: Study | None = None, **parts: Any) -> None:
+    def __init__(
+        self, config: Config, study: Study | None = None, *, stand_ins: Sequence[Any] = (), **parts: Any
+    ) -> None:
+        hosts.refuse_unjoined()
+        self._stand_ins = stand_ins
         with hosts.together():
             config = as_asked(validate(Config, config, "config"))
             if config.data is None:
                 raise UserError("The config names no data. Set `data` to a dataset.")
-            if config.out and config.weights and absolute(config.out) == absolute(config.weights):
+            # Another host must not look for the folder yet, as a network disk would remember that it is missing.
+            if hosts.is_first() and config.out and config.weights and absolute(config.out) == absolute(config.weights):
                 raise UserError(f"--out {config.out} would hide the --weights of that name. Choose another.")
             if config.task == "classification" and any(parts.get(keyword) for keyword in KEYWORDS.values()):
                 raise UserError(
@@ -126,6 +130,23 @@ class Run:
         """Gives the folder of the first record that is of this very run, whichever release wrote it."""
         return next((record.folder for record in records if not self._differences(record)), None)
 
+    def own_folder(self) -> epath.Path:
+        """Gives the folder that `train` uses for this run."""
+        default = f"{DEFAULT_RUNS}/{_default_prefix(self.config)}{self.fingerprint()}"
+        return to_path(self.config.out or self.find_among(self.earlier) or default)
+
+    def check_folder(self, folder: epath.Path) -> tuple[Setup, Record | None]:
+        """Makes the last checks before a start, and writes nothing. Gives the record of the run if it is to resume."""
+        with hosts.together():
+            # A command that is refused must not take the folder from a job that is running.
+            record = hosts.from_first(self._own_record(folder) if hosts.is_first() else None)
+            if record is None:
+                refuse([] if self._study else self.objections)
+                _check_data(self._setup)
+            elif kept := self._understood(record).kept_values(self.config):
+                self._prepare([record], kept)
+        return self._setup, record
+
     def make_step(self) -> Step:
         """It compiles at its first call."""
         return parallel_step(self._setup.task.objective, self._setup.optimiser, self._setup.devices)
@@ -135,22 +156,17 @@ class Run:
 
     def start(self, path: epath.PathLike, step: Step | None = None, callback: Callback | None = None) -> Result:
         """Starts the run, or resumes it. `step` is one that an equal run has compiled."""
-        folder = to_path(path)
-        with hosts.together():
-            # A command that is refused must not take the folder from a job that is running.
-            record = hosts.from_first(self._own_record(folder) if hosts.is_first() else None)
-            if record is None:
-                refuse([] if self._study else self.objections)
-                _check_data(self._setup)
-            elif kept := self._understood(record).kept_values(self.config):
-                self._prepare([record], kept)
-                step = None
-        setup, task = self._setup, self._setup.task
-        template, flops_per_pixel = _trace(setup)
+        folder, as_prepared = to_path(path), self._setup
+        setup, _ = self.check_folder(folder)
+        task, step = setup.task, step if setup is as_prepared else None
+        template, flops_per_pixel = trace_state(setup)
         with contextlib.ExitStack() as cleanup:
             with hosts.together():
                 claim = cleanup.enter_context(Claim(folder))
-                _announce(setup, folder, template, flops_per_pixel)
+                devices = (
+                    f"{len(setup.devices)} {setup.devices[0].platform.upper()} device(s) of {hosts.count()} host(s)"
+                )
+                announce(setup, devices, folder, template, flops_per_pixel)
                 keeper = cleanup.enter_context(Keeper(claim, task.spec, active=hosts.is_first()))
                 saved = hosts.from_first(self._open(claim, keeper, template) if keeper.active else None)
                 start = saved or _first_checkpoint(setup, keeper)
@@ -160,6 +176,7 @@ class Run:
             )
             last = loop.run(start)
             with hosts.together():
+                _warn_if_hosts_drifted(last.state)
                 _draw_results(setup, keeper, last)
         best = last.history.best
         logger.info("Best: %s, at epoch %d: %s", ", ".join(describe_scores(best)), best["epoch"], folder / BEST_MODEL)
@@ -171,7 +188,9 @@ class Run:
     def _prepare(self, earlier: Sequence[Record], kept: Mapping[str, Any] | None = None) -> None:
         # An earlier release let some idle settings through, and its runs still resume.
         excuses = [*(record.config for record in self.earlier), *(self._study.variants if self._study else ())]
-        self._setup = set_up(self._asked, earlier, kept=kept, excused_by=excuses, **self._parts.given)
+        self._setup = set_up(
+            self._asked, earlier, kept=kept, excused_by=excuses, stand_ins=self._stand_ins, **self._parts.given
+        )
         self._inputs_in = functools.cache(partial(identify_inputs, self._setup, self._parts))
         self.config, self.objections = self._setup.task.config, self._setup.objections
         self.inputs = self._inputs_in(run_folder.FORMAT_VERSION)
@@ -243,15 +262,15 @@ def _check_data(setup: Setup) -> None:
     warn_of_near_duplicates(data.training, data.validation)
 
 
-def _announce(setup: Setup, folder: epath.Path, template: TrainState, flops_per_pixel: float) -> None:
-    task, devices, described = setup.task, setup.devices, setup.origin.described
+def announce(setup: Setup, devices: str, folder: epath.Path, template: TrainState, flops_per_pixel: float) -> None:
+    """Logs what the run is. `devices` says in words where it runs."""
+    task, described = setup.task, setup.origin.described
     spec, loader = task.spec, task.loader
     logger.info(
-        "Training %s at %s px on %d images with %d labels of %d classes, and validating on %d, "
-        "on %d %s device(s) of %d host(s), into %s",
+        "Training %s at %s px on %d images with %d labels of %d classes, and validating on %d, on %s, into %s",
         "the cfg's model" if spec.cfg else spec.builder or spec.architecture.family,
         *(", ".join(map(str, loader.sizes)), len(loader.split), loader.sampler.label_counts.sum(), len(spec.classes)),
-        *(len(task.validation), len(devices), devices[0].platform.upper(), hosts.count(), folder),
+        *(len(task.validation), devices, folder),
     )
     parameters = sum(vector.size for vector in template.params.vectors.values())
     gigaflops = flops_per_pixel / 3 * task.config.image_size**2 / 1e9
@@ -263,7 +282,7 @@ def _announce(setup: Setup, folder: epath.Path, template: TrainState, flops_per_
         logger.info("%s", unused)
 
 
-def _trace(setup: Setup) -> tuple[TrainState, float]:
+def trace_state(setup: Setup) -> tuple[TrainState, float]:
     """The state's shapes, and a sample's FLOPs per pixel. The backward pass is taken to be two forward ones."""
     objective = setup.task.objective
     traced = jax.jit(lambda: first_state(initialise(objective.model, jax.random.key(0)), setup.optimiser, objective))
@@ -291,6 +310,15 @@ def _score_starting_weights(setup: Setup, state: TrainState) -> dict[str, float]
     scores = task.score(weights if as_they_are else Weights(task.spec, state.averaged_variables()))
     logger.info("The starting weights score %s.", ", ".join(describe_scores(scores)))
     return scores
+
+
+def _warn_if_hosts_drifted(state: TrainState) -> None:
+    """Each GPU process tunes its kernels alone, and nothing in the step checks that all round in the same way."""
+    if hosts.count() > 1 and len(set(hosts.gather(digest(jax.tree.leaves(state.params)), "the last weights"))) > 1:
+        logger.warning(
+            "The hosts' copies of the weights have drifted apart, and host 0's was saved. On GPUs, "
+            "XLA_FLAGS=--xla_gpu_autotune_level=0 makes all hosts use the same kernels."
+        )
 
 
 def _draw_results(setup: Setup, keeper: Keeper, last: Checkpoint) -> None:

@@ -84,6 +84,7 @@ def set_up(
     *,
     kept: Mapping[str, Any] | None = None,
     excused_by: Sequence[Config] = (),
+    stand_ins: Sequence[Any] = (),
     loss: DetectionLoss | None = None,
     box_loss: BoxLoss | None = None,
     assigner: Assigner | None = None,
@@ -92,11 +93,12 @@ def set_up(
     """If one of the `earlier` runs had the very same data, this run divides it as that one did.
 
     `kept` gives values to `auto` settings, in place of those that would be worked out. A setting that would do nothing
-    is refused, unless one of the configs in `excused_by` has it too.
+    is refused, unless one of the configs in `excused_by` has it too. `stand_ins` are CPU devices that play the part of
+    GPUs or TPUs, in a dry run.
     """
     asked = as_asked(config)
     config = with_values(asked, kept or {})
-    devices, origin = choose_devices(config.batch_size, jax.devices()), read_origin(config)
+    devices, origin = stand_ins or choose_devices(config.batch_size, jax.devices()), read_origin(config)
     check_early_end(config)
     refuse(find_idle_before_data(asked, origin, model and name_of(model)), excused_by)
     weights, data = origin.weights, open_run_data(config, earlier)
@@ -118,8 +120,9 @@ def set_up(
         config, sampler.steps_per_epoch, len(spec.classes), new_share, None if loss else spec.traits.loss
     )
     config = noting_derived(config, asked)
+    precision = "bfloat16" if stand_ins and config.precision == "auto" else config.precision
     network = build_model(
-        spec, model, precision=config.precision, norm=config.norm, axis_name=AXIS, rematerialise=config.rematerialise
+        spec, model, precision=precision, norm=config.norm, axis_name=AXIS, rematerialise=config.rematerialise
     )
     if weights:
         check_weights(network, spec, weights, str(config.weights), model)
