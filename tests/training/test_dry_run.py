@@ -19,7 +19,9 @@ def command(shapes, tmp_path):
 
 
 def convolutions_in(folder):
-    return [line for line in (folder / "step.mlir").read_text().splitlines() if "stablehlo.convolution" in line]
+    """Gives the 3 × 3 ones, as the head is always float32."""
+    lines = (folder / "step.mlir").read_text().splitlines()
+    return [line for line in lines if "stablehlo.convolution" in line and "tensor<3x3x" in line]
 
 
 def test_a_pod_is_tried_out_where_jax_could_not_start_its_own_backend(command, tmp_path):
