@@ -90,12 +90,12 @@ def use_only_the_cpu() -> None:
 
 
 def stand_in_for_accelerators(count: int) -> None:
-    """Gives JAX so many CPU devices and no others. If it has already started, it keeps those that it has."""
+    """Gives JAX at least so many CPU devices, and no others. If it has already started, it keeps those it has."""
     import jax
 
     use_only_the_cpu()
     with contextlib.suppress(RuntimeError):
-        jax.config.update("jax_num_cpu_devices", count)
+        jax.config.update("jax_num_cpu_devices", max(count, jax.config.values["jax_num_cpu_devices"]))
 
 
 def will_run_on_the_cpu() -> bool:
