@@ -212,7 +212,6 @@ def test_wider_face_has_one_class(tmp_path):
     prepare(tmp_path, "wider_face", {"faces": objects(invalid=np.bool_)}, {"faces": [{"bbox": BBOX, "invalid": True}]})
     split = open_dataset(tmp_path).split("train")
     assert split.classes == ("face",) and split.annotations[0].difficult.tolist() == [True]
-    assert split.annotations[0].crowd.tolist() == [True]  # so it is not trained on
 
 
 def test_lvis_has_its_own_category_ids_and_a_warning(tmp_path, caplog):

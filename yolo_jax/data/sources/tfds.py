@@ -43,7 +43,6 @@ class _Layout:
     label: str | None
     classes: tuple[str, ...]
     upward_y: bool
-    marks_invalid: bool  # as WIDER FACE does for faces that are neither to be learned nor scored
 
 
 def open_prepared(folder: epath.Path) -> Dataset:
@@ -83,12 +82,11 @@ def _find_layout(folder: epath.Path, info: tfds.core.DatasetInfo) -> _Layout:
     if label is None and info.name not in _ONLY_CLASS:
         raise refusal("has no class for each box")
     classes = fields[label].names if label else [_ONLY_CLASS[info.name]]
-    return _Layout(objects, label, tuple(classes), info.name in _UPWARD_Y, "invalid" in fields)
+    return _Layout(objects, label, tuple(classes), info.name in _UPWARD_Y)
 
 
 def _read_labels(layout: _Layout, records: Records) -> tuple[LabelIndex, Checksums]:
-    kind = "valid-box-index" if layout.marks_invalid else "box-index"
-    arrays = cached_arrays(f"{kind}-{records.fingerprint}", partial(_scan, records, layout))
+    arrays = cached_arrays(f"box-index-{records.fingerprint}", partial(_scan, records, layout))
     return unpack_index(arrays), arrays["checksums"]
 
 
@@ -111,7 +109,7 @@ def _annotation(record: Record, layout: _Layout, place: str, problems: list[Prob
     corners = values(f"{layout.objects}/bbox")
     columns = zip(
         column(layout.label or "", default=0),
-        column("is_crowd", "is_group_of", "invalid", default=0),
+        column("is_crowd", "is_group_of", default=0),
         column("is_difficult", "invalid", default=0),
         column("area", default=math.nan),
         strict=True,
