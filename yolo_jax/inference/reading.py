@@ -25,7 +25,7 @@ from yolo_jax.inference.from_files import Item, images_at, numbered_images, open
 from yolo_jax.inference.inputs import read_image
 from yolo_jax.inference.sources import Encoded, Fitted, Unreadable
 from yolo_jax.machine import usable_cores
-from yolo_jax.storage import is_remote
+from yolo_jax.storage import buckets, is_remote
 from yolo_jax.threads import UntilFailure, chunks_of, map_ahead, results_in_order
 from yolo_jax.workers import Workers, shared_file
 
@@ -149,7 +149,8 @@ class _Pool:
         self, chunk: list[Address], offsets: list[int | None]
     ) -> list[tuple[Address, Iterable[Item | Fitted]]]:
         answers: list[Any] = [None] * len(chunk)
-        with contextlib.suppress(OSError):  # The working folder may have been deleted.
+        # The working folder may have been deleted. The watchdog can't see a worker's own requests to a bucket.
+        with contextlib.suppress(OSError), buckets.waiting_for(chunk[0].path):
             answers = self.workers.call(self._task.run, [each.as_tuple() for each in chunk], offsets, os.getcwd())
         opened: list[tuple[Address, Iterable[Item | Fitted]]] = []
         for address, offset, answer in zip(chunk, offsets, answers, strict=True):
