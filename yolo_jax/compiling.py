@@ -9,11 +9,13 @@ import re
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
 
 from yolo_jax.forking import refuse_forked_process
+from yolo_jax.machine import usable_cores
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +26,7 @@ VECTOR_WIDTH = "xla_cpu_prefer_vector_width"
 # In jaxlib 0.10, the wide vectors make `arctan` wrong. They are 8% faster on AVX-512, so our own networks use them.
 SAFE_VECTOR_BITS, WIDE_VECTOR_BITS = 256, 512
 MOST_MAPS = 45_000
+MOST_COMPILERS, CORES_PER_COMPILER = 4, 4  # for compiling ahead, while the other cores decode
 RECENT_PROGRAMS = 2  # A run makes new Detectors every epoch: one for validation, and one for its pictures.
 
 
@@ -124,20 +127,50 @@ class Recompiled:
     def __init__(self, mapped: Any) -> None:
         self.mapped, self._options = mapped, compiler_options() if jax.process_count() == 1 else {}
         self._compiled: dict[Any, Any] = {}
+        self._ahead: dict[Any, Future[Any]] = {}
+        self._compilers = ThreadPoolExecutor(min(max(usable_cores() // CORES_PER_COMPILER, 1), MOST_COMPILERS))
 
     def __call__(self, *arguments: Any) -> Any:
-        leaves, structure = jax.tree.flatten(arguments)
-        if (signature := (structure, *map(jax.typeof, leaves))) not in self._compiled:
+        if (signature := _signature(arguments)) not in self._compiled:
             if spare_memory_maps() and self._compiled:
                 logger.info("Linux limits memory maps, so the steps compiled so far were freed, and may compile again.")
                 self._compiled.clear()
-            mapped = self.mapped
-            self._compiled[signature] = mapped.lower(*arguments).compile(self._options) if self._options else mapped
+            if (ahead := self._ahead.pop(signature, None)) and not ahead.cancel():
+                wait([ahead])  # JAX now has it in its cache. If it failed, it fails again here, for the caller to see.
+            self._compiled[signature] = self._compile(arguments) if self._options else self.mapped
         return self._compiled[signature](*arguments)
+
+    def compile_ahead(self, *arguments: Any) -> None:
+        """Compiles on another thread for a later call, whose arguments have these shapes and shardings."""
+        if (signature := _signature(arguments)) not in self._compiled and signature not in self._ahead:
+            self._ahead[signature] = self._compilers.submit(self._compile, arguments)
+
+    def stop_compiling_ahead(self) -> None:
+        """Drops the compilations that have not begun."""
+        self._ahead = {signature: ahead for signature, ahead in self._ahead.items() if not ahead.cancel()}
+
+    def _compile(self, arguments: tuple[Any, ...]) -> Any:
+        return self.mapped.lower(*arguments).compile(self._options or None)
+
+
+def hosts_tune_together() -> bool:
+    """Tells whether a compilation waits for the other hosts' shares of XLA's tuning, so that none may begin one alone.
+
+    The command turns that off.
+    """
+    is_shared = "xla_gpu_shard_autotuning=false" not in os.environ.get("XLA_FLAGS", "")
+    return is_shared and jax.default_backend() == "gpu" and jax.process_count() > 1
+
+
+def _signature(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    leaves, structure = jax.tree.flatten(arguments)
+    return structure, *((each.shape, each.dtype, each.weak_type) for each in map(jax.typeof, leaves))
 
 
 def spare_memory_maps() -> bool:
     """A CPU's compiled step holds thousands, and Linux ends a process at 65,530. Whether JAX's had to be freed."""
+    if jax.default_backend() != "cpu":
+        return False
     maps = pathlib.Path("/proc/self/maps")
     if is_full := maps.exists() and maps.read_bytes().count(b"\n") > MOST_MAPS:
         jax.clear_caches()

@@ -7,8 +7,10 @@ import pytest
 from samples import make_split
 
 from yolo_jax.data.fitting import central_crop, letterbox, stretch
+from yolo_jax.data.kept_images import KeptImages
 from yolo_jax.data.loader import Loader, label_counts
 from yolo_jax.data.sampling import Sampler
+from yolo_jax.errors import UserError
 
 
 def numbered_split(counts):
@@ -134,3 +136,48 @@ def test_stretching_and_cropping():
         rows, columns = np.nonzero(pixels[..., 0] > 128)
         assert [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1] == expected
         np.testing.assert_allclose(placement.to_original(np.array([expected])), [[80, 20, 120, 60]])
+
+
+def counting_reads(split):
+    reads = []
+    return dataclasses.replace(split, read_image=lambda at: reads.append(at) or split.read_image(at)), reads
+
+
+def test_processes_give_the_batches_that_threads_do_and_overwrite_none_that_is_still_held():
+    counts = np.arange(40) % 3
+    split = numbered_split(counts)
+    threads = Loader(split, Sampler(counts, 8, 0, partners="fresh"), 64, local_devices=2)
+    # Half of the images are kept, and the others go through the pipes.
+    kept = KeptImages(20 * len(split.read_image(0)))
+    expected, held = [contents(batch) for batch in threads.stream(0, 12)], []
+    for step, batch in enumerate(dataclasses.replace(threads, processes=2, kept=kept).stream(0, 12)):
+        assert contents(batch) == expected[step]
+        held += [batch] if step % 4 == 0 else []
+    assert [contents(batch) for batch in held] == expected[::4] and 0 < len(kept.spans(split)) < 40
+
+
+@pytest.mark.parametrize("room", [40, 10])
+def test_a_second_epoch_reads_only_the_images_that_did_not_fit(room):
+    split, reads = counting_reads(make_split([np.zeros((8, 8, 3), np.uint8)] * 40, [[]] * 40, [[]] * 40, "a"))
+    kept = KeptImages(room * len(split.read_image(0)))
+    loader = Loader(dataclasses.replace(split, remote=True), Sampler(label_counts(split), 20, 0), 32, kept=kept)
+    list(loader.stream(0, 2))
+    reads.clear()
+    list(loader.stream(2, 4))
+    assert len(reads) == 40 - room and kept.used == kept.budget
+
+
+def test_an_unreadable_image_is_named_by_the_stream():
+    split = dataclasses.replace(numbered_split([1]), read_image=lambda index: b"none")
+    with pytest.raises(UserError, match=r"0\.png: not a readable image"):
+        next(Loader(split, Sampler(label_counts(split), 1, 0), 32).stream(0, 1))
+
+
+def test_the_shapes_ahead_are_those_of_the_stream():
+    counts = np.random.default_rng(0).integers(0, 8, 48)
+    counts[7] = 300
+    loader = Loader(numbered_split(counts), Sampler(counts, 16, 0), 64, 2, local_devices=4, sizes=(32, 64))
+    streamed = [str(jax.tree.map(lambda x: (x.shape, x.dtype), batch)) for batch in loader.stream(5, 45)]
+    foreseen = [loader.batch_shapes(*shape) for shape in loader.shapes_ahead(5, 45)]
+    assert [str(jax.tree.map(lambda x: (x.shape, x.dtype), each)) for each in foreseen] == list(dict.fromkeys(streamed))
+    assert len(foreseen) == 4

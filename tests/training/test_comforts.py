@@ -18,13 +18,15 @@ from yolo_jax.weights import read_weights, save_model
 from yolo_jax.weights.shapes import variable_shapes
 
 
-def test_a_frozen_run_that_stops_early_and_goes_on(shapes, tmp_path, monkeypatch):
+@pytest.mark.parametrize("host_platform", ["cpu", None], ids=["on a CPU", "as on an accelerator"])
+def test_a_frozen_run_that_stops_early_and_goes_on(shapes, tmp_path, monkeypatch, host_platform):
     def train(patience):
         yolo_jax.train(dataclasses.replace(config, patience=patience), model=three_convs, callback=lines.append)
         return [line["epoch"] for line in log_of(out)]
 
     scores, lines, out = iter([0.1, 0.3, 0.2, 0.3, 0.1, 0.9]), [], tmp_path / "run"
-    monkeypatch.setattr(DetectionTask, "evaluate", lambda *_: {"fitness": next(scores)})
+    monkeypatch.setattr("yolo_jax.training.resources.HOST_PLATFORM", host_platform)
+    monkeypatch.setattr(DetectionTask, "validate", lambda *_: lambda: {"fitness": next(scores)})
     save_model(tmp_path / "first.npz", first := random_weights(builder=three_convs))
     settings = {"image_size": 64, "epochs": 9, "batch_size": 15, "freeze": "backbone", "save_every": 100}
     config = yolo_jax.load_config("yolov5n", settings, data=shapes, weights=tmp_path / "first.npz", out=out)

@@ -1,25 +1,29 @@
 import dataclasses
 import json
 import shutil
+import threading
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jobs import LONGEST, last_state, saved_steps, stopping_after
 from jobs import log_of as log
-from jobs import saved_steps, stopping_after
 from orbax.checkpoint import v1 as orbax
 from samples import assert_close, random_weights, three_convs
 
 import yolo_jax
 from yolo_jax.data.shapes import generate_shapes
+from yolo_jax.data.sources.tfds_records import Records
 from yolo_jax.errors import UserError
 from yolo_jax.losses import Term, Yolov5Loss
 from yolo_jax.models import build_model
 from yolo_jax.scaling import describe_scaling
 from yolo_jax.training.checkpoints import History
+from yolo_jax.training.detection import DetectionTask
 from yolo_jax.training.setup import set_up
 from yolo_jax.training.start import first_variables
+from yolo_jax.training.updates import Updates
 from yolo_jax.training.verdict import judge_run
 from yolo_jax.weights import read_weights, save_model
 
@@ -60,6 +64,40 @@ def test_a_run_that_is_stopped_at_any_update_equals_an_unbroken_one(shapes, fini
     yolo_jax.train(config_for(shapes, tmp_path), model=three_convs)
     assert log(tmp_path) == log(finished) and len(list((tmp_path / "checkpoints").glob("*12"))) == 1 + (step == 12)
     assert_close(read_weights(tmp_path).variables, read_weights(finished).variables, 0)
+
+
+def test_an_accelerators_run_scores_in_the_background_and_ends_the_same(shapes, finished, tmp_path, monkeypatch):
+    def validate(task, *arguments, validate=DetectionTask.validate):
+        scoring, may_score, waits = validate(task, *arguments), threading.Event(), len(validations) < 3
+        validations.append(may_score)
+        return lambda: (not waits or may_score.wait(LONGEST)) and scoring()
+
+    def advance(updates, advance=Updates.advance):
+        """Each epoch's scores come only when the next epoch's second update has begun."""
+        if updates.done % 3 == 1 and validations:
+            assert len(lines) == len(validations) - 1
+            validations[-1].set()
+        return advance(updates)
+
+    def read(records, index, read=Records.image):
+        reads.append(len(validations))
+        return read(records, index)
+
+    validations, lines, reads = [], [], []
+    monkeypatch.setattr("yolo_jax.training.resources.HOST_PLATFORM", None)
+    monkeypatch.setattr(DetectionTask, "validate", validate)
+    monkeypatch.setattr(Updates, "advance", advance)
+    monkeypatch.setattr(Records, "image", read)
+    with stopping_after(8):
+        yolo_jax.train(config_for(shapes, tmp_path), model=three_convs, callback=lines.append)
+    assert saved_steps(tmp_path)[-1] == 8 and log(tmp_path) == log(finished)[:2]
+    assert set(reads) == {0}  # Nothing is read after the first epoch and its validation.
+
+    monkeypatch.setattr(Updates, "advance", advance.__defaults__[0])
+    validations.append(None)
+    yolo_jax.train(config_for(shapes, tmp_path), model=three_convs, callback=lines.append)
+    assert log(tmp_path) == log(finished) and [line["epoch"] for line in lines] == [1, 2, 3, 4]
+    assert_close(last_state(tmp_path), last_state(finished), 0)
 
 
 def test_a_different_run_is_refused_and_nothing_is_touched(shapes, finished, tmp_path):

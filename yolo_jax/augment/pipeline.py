@@ -8,19 +8,20 @@ import chex
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Int, UInt8
+from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from yolo_jax.augment.colour import draw_darknet_colours, jitter_hsv, turn_hsv
 from yolo_jax.augment.layout import Layout, Visibility, place_truths
 from yolo_jax.augment.mixing import Labelled, cutmix, cutout, mixup
 from yolo_jax.augment.placement import draw_crop, draw_layout
 from yolo_jax.augment.resample import resample
-from yolo_jax.config import DARKNET_GREY, Augment
+from yolo_jax.config import DARKNET_GREY, Augment, Task
 from yolo_jax.layers.progress import Progress
 from yolo_jax.ops import Truths
 
 DARKNET_VISIBILITY = Visibility(min_side=1.0, max_aspect=float("inf"), min_share=0.0)
 MEAN_STEP = 8  # pixels between those that make an image's mean colour
+ANY_SIZE = 64  # Whether a sample is a Mosaic doesn't depend on its size.
 
 
 class Canvases(NamedTuple):
@@ -81,6 +82,34 @@ def augment_classified(
     return _draw_and_mix(key, draw, sample, progress, settings)
 
 
+def shown_tiles(key: Array, progress: Progress, settings: Augment, task: Task) -> Bool[Array, "2 4"]:
+    """Tells which tiles of its two layers the sample with this key depends on, so that no other need be decoded."""
+    settings = settings.for_task(task)
+    keys, mosaic_rate, mixes_up, mixes_cut = _choose(key, progress, settings)
+    place = draw_layout if task == "detection" else draw_crop
+    # If the camera sees past a lone image, YOLOv4's fill there is the mean colour of the partners.
+    sees_fill = settings.kind == "yolov4" and bool(settings.scale or settings.translate or not _is_upright(settings))
+
+    def of_layer(key: Array) -> Bool[Array, "4"]:
+        layout = place(key, jnp.ones((4, 2), int), ANY_SIZE, settings, mosaic_rate)
+        return (jnp.arange(4) == 0) | (layout.cut[0] < layout.extent[0]) | sees_fill
+
+    return jnp.stack([of_layer(keys[0]), of_layer(keys[2]) & (mixes_up | mixes_cut)])
+
+
+def _choose(
+    key: Array, progress: Progress, settings: Augment
+) -> tuple[Array, Float[Array, ""], Bool[Array, ""], Bool[Array, ""]]:
+    """Returns a sample's eight keys, its chance of a Mosaic, and whether it gets MixUp and CutMix.
+
+    It gets at most one of those two. If their rates add up to more than 1, they share in proportion.
+    """
+    keys, mixing = jax.random.split(key, 8), jnp.asarray(progress < settings.mosaic_until)
+    total = max(settings.mixup + settings.cutmix, 1)
+    u = total * jax.random.uniform(keys[4])
+    return keys, mixing * float(settings.mosaic), mixing & (u < settings.mixup), mixing & (u >= total - settings.cutmix)
+
+
 def _draw_and_mix(
     key: Array,
     draw: Callable[[Array, Sample, Float[Array, ""]], Labelled],
@@ -88,20 +117,16 @@ def _draw_and_mix(
     progress: Progress,
     settings: Augment,
 ) -> Labelled:
-    """A sample gets at most one of MixUp and CutMix. If their rates add up to more than 1, they share in proportion."""
-    keys, mixing = jax.random.split(key, 8), jnp.asarray(progress < settings.mosaic_until)
-    mosaic_rate = mixing * float(settings.mosaic)
+    keys, mosaic_rate, mixes_up, mixes_cut = _choose(key, progress, settings)
     result = draw(keys[:2], sample.layer(0), mosaic_rate)
     if settings.mixup or settings.cutmix:
         first, second = result, draw(keys[2:4], sample.layer(1), mosaic_rate)
-        total = max(settings.mixup + settings.cutmix, 1)
-        u = total * jax.random.uniform(keys[4])
         if settings.mixup:
             mixed = _compact(mixup(keys[5], first, second, float(settings.mixup_alpha)))
-            result = optax.tree.where(mixing & (u < settings.mixup), mixed, result)
+            result = optax.tree.where(mixes_up, mixed, result)
         if settings.cutmix:
             mixed = _compact(cutmix(keys[5], first, second))
-            result = optax.tree.where(mixing & (u >= total - settings.cutmix), mixed, result)
+            result = optax.tree.where(mixes_cut, mixed, result)
     if settings.cutout:
         chosen = jax.random.bernoulli(keys[6], float(settings.cutout))
         result = optax.tree.where(chosen, cutout(keys[7], result, settings.cutout_size), result)

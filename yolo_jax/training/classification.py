@@ -8,8 +8,8 @@ from jaxtyping import Array, Float, Key
 
 from yolo_jax.augment import Canvases, Sample, augment_classified
 from yolo_jax.config import Inference
-from yolo_jax.evaluation import evaluate
-from yolo_jax.evaluation.evaluate import Watch
+from yolo_jax.evaluation import accuracy_metrics
+from yolo_jax.evaluation.evaluate import Watch, predict_split
 from yolo_jax.inference import Classifier
 from yolo_jax.losses import Term
 from yolo_jax.losses.classes import PerClass, cross_entropy
@@ -17,6 +17,7 @@ from yolo_jax.models.classifier import Logits
 from yolo_jax.report.pictures import draw_class
 from yolo_jax.training.image_objective import ImageObjective
 from yolo_jax.training.image_task import ImageTask
+from yolo_jax.training.task import Scoring
 from yolo_jax.weights import Weights
 
 
@@ -39,9 +40,14 @@ class ClassificationObjective(ImageObjective):
 
 
 class ClassificationTask(ImageTask):
-    def score(self, weights: Weights, watch: Watch = iter) -> dict[str, float]:
-        metrics = evaluate(self._predictor(weights), self.validation, watch, check=False)
-        return {"top1": metrics["top1"], "top5": metrics["top5"], "fitness": metrics["top1"]}
+    def _predict_validation(self, weights: Weights, watch: Watch) -> Scoring:
+        results = predict_split(self._predictor(weights), self.validation, watch, check=False)
+
+        def scoring() -> dict[str, float]:
+            metrics = accuracy_metrics(self.validation, results)
+            return {"top1": metrics["top1"], "top5": metrics["top5"], "fitness": metrics["top1"]}
+
+        return scoring
 
     def _draw_sample(self, image: Any, targets: Any) -> Any:
         return draw_class(image, int(targets.argmax()), self.spec.classes)

@@ -12,8 +12,7 @@ from jaxtyping import Array, Float, Key
 from yolo_jax.augment import Canvases, Sample, augment, objects_seen
 from yolo_jax.compiling import to_host
 from yolo_jax.config import EVALUATION, Inference
-from yolo_jax.evaluation import evaluate
-from yolo_jax.evaluation.evaluate import Watch
+from yolo_jax.evaluation.evaluate import Watch, predict_split, score, with_room_for
 from yolo_jax.inference import Detector
 from yolo_jax.layers.progress import Progress
 from yolo_jax.losses import DetectionLoss, Matches, Means, Statistic, Term, initial_state, next_state
@@ -26,6 +25,7 @@ from yolo_jax.report.assignment import save_assignment
 from yolo_jax.report.pictures import draw_truths
 from yolo_jax.training.image_objective import ImageObjective
 from yolo_jax.training.image_task import ImageTask
+from yolo_jax.training.task import Scoring
 from yolo_jax.weights import Weights
 
 PICTURES = Inference(square=True)
@@ -68,12 +68,17 @@ class DetectionObjective(ImageObjective):
 
 
 class DetectionTask(ImageTask):
-    def score(self, weights: Weights, watch: Watch = iter) -> dict[str, float]:
+    def _predict_validation(self, weights: Weights, watch: Watch) -> Scoring:
         settings = EVALUATION if self.config.model.nms == "auto" else dataclasses.replace(EVALUATION, nms=None)
-        metrics = evaluate(
-            self._predictor(weights, settings), self.validation, watch, metric=self.config.metric, check=False
-        )
-        return {"ap": metrics["ap"], "ap50": metrics["ap50"], "fitness": 0.9 * metrics["ap"] + 0.1 * metrics["ap50"]}
+        detector = with_room_for(self._predictor(weights, settings), self.validation)
+        results = predict_split(detector, self.validation, watch, check=False)
+
+        def scoring() -> dict[str, float]:
+            metrics = score(detector, self.validation, results, self.config.metric)
+            ap, ap50 = metrics["ap"], metrics["ap50"]
+            return {"ap": ap, "ap50": ap50, "fitness": 0.9 * ap + 0.1 * ap50}
+
+        return scoring
 
     def draw_assignment(self, variables: dict[str, Any], loss_state: Any, path: epath.Path) -> None:
         """For the first training sample that has objects, by the model and the loss as they end."""

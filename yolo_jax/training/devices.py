@@ -1,5 +1,6 @@
 """Which devices a run uses, and how the step is driven on them."""
 
+import collections
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -48,18 +49,18 @@ def replicate(tree: Any, devices: Sequence[Any]) -> Any:
 
 
 class Vote:
-    """The hosts agree on a number after every update. It is read an update late, so that no device waits for it."""
+    """The hosts agree on a number after every update. It is read `late` updates on, so no device waits for it."""
 
-    def __init__(self, devices: Sequence[Any]) -> None:
-        self._voters, self._last = len(local_among(devices)), 0
+    def __init__(self, devices: Sequence[Any], late: int = 1) -> None:
+        self._voters, self._unread = len(local_among(devices)), collections.deque[Any]([0] * late)
         self._is_alone = self._voters == len(devices)
         self._count = jax.pmap(lambda own: jax.lax.pmax(own, AXIS), AXIS, out_axes=None, devices=devices)
         # The devices connect at their first collective, and give up if a host comes much later, as after compiling.
         self.greatest(0)
-        jax.block_until_ready(self._last)
+        jax.block_until_ready(self._unread[-1])
 
     def greatest(self, own: int) -> int:
         if self._is_alone:
             return own
-        before, self._last = int(self._last), self._count(np.full(self._voters, own, np.int32))
-        return before
+        self._unread.append(self._count(np.full(self._voters, own, np.int32)))
+        return int(self._unread.popleft())

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -14,12 +14,13 @@ from etils import epath
 from yolo_jax.compiling import compiler_options, to_host
 from yolo_jax.config import Config
 from yolo_jax.data.example import Split
-from yolo_jax.data.loader import Batch, Loader
+from yolo_jax.data.loader import Batch, Feed, Loader
 from yolo_jax.evaluation.evaluate import Watch
 from yolo_jax.models import ModelBuilder, ModelSpec
 from yolo_jax.report.pictures import MOST_PICTURES, save_sheet
+from yolo_jax.training.feeding import feed
 from yolo_jax.training.step import prepare_mini_batch
-from yolo_jax.training.task import Objective
+from yolo_jax.training.task import Objective, Scoring
 from yolo_jax.weights import Weights
 
 
@@ -35,17 +36,23 @@ class ImageTask(abc.ABC):
     def batches(self, start: int, stop: int) -> Iterator[Batch]:
         return self.loader.stream(start, stop)
 
-    def evaluate(self, variables: dict[str, Any], watch: Watch) -> dict[str, float]:
-        return self.score(Weights(self.spec, variables), watch)
+    def feed(self, start: int, stop: int, devices: Sequence[Any]) -> Feed:
+        return feed(self.loader, start, stop, devices)
 
-    @abc.abstractmethod
-    def score(self, weights: Weights, watch: Watch = iter) -> dict[str, float]:
+    def shapes_ahead(self, start: int, stop: int) -> list[Batch]:
+        return [self.loader.batch_shapes(*shape) for shape in self.loader.shapes_ahead(start, stop)]
+
+    def validate(self, variables: dict[str, Any], watch: Watch) -> Scoring:
+        return self._predict_validation(Weights(self.spec, variables), watch)
+
+    def score(self, weights: Weights) -> dict[str, float]:
         """Scores any weights on the validation split, at the run's image size."""
+        return self._predict_validation(weights, iter)()
 
     @cached_property
     def first_samples(self) -> tuple[Any, Any]:
         """The first mini-batch's inputs and targets, as the model sees them."""
-        batch = next(dataclasses.replace(self.loader, local_devices=1).stream(0, 1))
+        batch = next(dataclasses.replace(self.loader, local_devices=1, processes=0).stream(0, 1))
         batch = jax.tree.map(operator.itemgetter(0), batch)
         samples, positions = jax.tree.map(lambda x: x[0, :MOST_PICTURES], (batch.samples, batch.positions))
         key = jax.random.fold_in(jax.random.key(self.config.seed), 0)
@@ -62,6 +69,9 @@ class ImageTask(abc.ABC):
         images = [self.validation[index].image for index in range(0, len(self.validation), step)[:MOST_PICTURES]]
         results = self._predictor(Weights(self.spec, variables)).predict(images)
         save_sheet(path, [result.draw(long_side=480) for result in results])
+
+    @abc.abstractmethod
+    def _predict_validation(self, weights: Weights, watch: Watch) -> Scoring: ...
 
     @abc.abstractmethod
     def _draw_sample(self, image: Any, targets: Any) -> Any: ...

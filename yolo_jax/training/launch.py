@@ -37,8 +37,9 @@ from yolo_jax.training.checkpoints import Checkpoint, History
 from yolo_jax.training.detection import DetectionTask
 from yolo_jax.training.devices import Step, parallel_step
 from yolo_jax.training.idle_settings import refuse
+from yolo_jax.training.journal import Callback
 from yolo_jax.training.keeper import Keeper
-from yolo_jax.training.loop import Callback, Loop
+from yolo_jax.training.loop import Loop
 from yolo_jax.training.losses import KEYWORDS
 from yolo_jax.training.origin import choose_config
 from yolo_jax.training.run_folder import Record
@@ -174,6 +175,7 @@ class Run:
             loop = Loop(
                 task, self.config, setup.optimiser.steps, setup.devices, step, keeper, flops_per_pixel, callback
             )
+            cleanup.callback(task.loader.kept.release)  # A comparison holds on to all of its runs.
             last = loop.run(start)
             with hosts.together():
                 _warn_if_hosts_drifted(last.state)

@@ -5,7 +5,7 @@ import copy
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,13 +15,15 @@ from etils import epath
 
 from yolo_jax import hosts
 from yolo_jax.config import Config
-from yolo_jax.errors import Diverged, Stopped
-from yolo_jax.report.progress import Progress, describe_epoch
+from yolo_jax.errors import BucketError, Diverged, Stopped, UserError
+from yolo_jax.report.progress import Progress
 from yolo_jax.stopping import StopRequest
 from yolo_jax.training.checkpoints import Checkpoint
 from yolo_jax.training.devices import Step, Vote
+from yolo_jax.training.journal import Callback, Entry, Journal, Moment
 from yolo_jax.training.keeper import Keeper
-from yolo_jax.training.step import Measurements
+from yolo_jax.training.resources import is_accelerated
+from yolo_jax.training.step import Measurements, TrainState
 from yolo_jax.training.tally import Tally
 from yolo_jax.training.task import Task
 from yolo_jax.training.updates import Updates
@@ -30,10 +32,10 @@ logger = logging.getLogger(__name__)
 
 LOG_EVERY = 200  # updates, within an epoch; its end always gets a line
 MOST_SKIPPED = 10  # updates in a row that are not finite
-REDRAW_SECONDS = 120
 WARM_UPDATES, PROFILED_UPDATES = 2, 5
-
-Callback = Callable[[dict[str, Any]], object]  # gets each line of the log, on the first host
+# An accelerator has this many updates queued behind the one that is read back, so a host's pause doesn't stop it.
+UPDATES_QUEUED = 3
+BATCHES_AHEAD = 2  # that wait on an accelerator
 
 
 @dataclass
@@ -50,19 +52,23 @@ class Loop:
     def __post_init__(self) -> None:
         self._steps_per_epoch = self.steps // self.config.epochs
         self._update_size = self.config.batch_size * self.config.accumulate
+        self._accelerated = is_accelerated(self.devices)
+        self._late = UPDATES_QUEUED if self._accelerated else 1
 
     def run(self, start: Checkpoint) -> Checkpoint:
         """Train from any checkpoint to the end."""
         first = int(start.state.step)
-        self._saved = first, len(start.history.lines)
-        self._best_average, self._history = start.best_average, start.history
+        self._history, self._journal = start.history, Journal(start, self.config, self.keeper, self.callback)
+        self._logged = start.history.lines[-1]["step"] if start.history.lines else 0
+        self._saved = first, self._logged
         self._divergence: tuple[int, Diverged] | None = None
-        self._saved_at = self._drawn_at = self._timed_at = time.perf_counter()
-        batches = self.task.batches(first, self.steps)
-        self._updates = updates = Updates(self.step, start.state, self.config.seed, batches, self.devices)
+        self._saved_at = self._timed_at = time.perf_counter()
+        self._compiles_ahead = self._accelerated
+        feed, ahead = self.task.feed(first, self.steps, self.devices), BATCHES_AHEAD if self._accelerated else 1
+        self._updates = updates = Updates(self.step, start.state, self.config.seed, feed, self.devices, ahead)
         self._progress = Progress(self.steps, first, self._update_size, shown=self.keeper.active)
         with contextlib.closing(updates), self._progress, StopRequest() as self._request:
-            self._vote = Vote(self.devices)
+            self._vote = Vote(self.devices, self._late)
             try:
                 self._log_and_save()  # it may have stopped during a validation
                 if self.config.profile and first < self.steps:
@@ -73,32 +79,31 @@ class Loop:
                     logger.info("Stopping early: %d epochs have brought no better model.", self.config.patience)
             except Stopped:
                 self._save()
+                self._journal.write_all()
                 with hosts.together():  # a launcher may kill all hosts when the first exits
                     self.keeper.wait()
                 logger.info("Saved after update %d. The same command resumes the run.", updates.done)
                 raise
+            except (UserError, BucketError):
+                self._journal.write_all()  # An epoch that is still being scored is not lost.
+                raise
             self.keeper.wait()
-        return Checkpoint(updates.state(), self._best_average, self._history)
+        return Checkpoint(updates.state(), self._journal.best_average, self._history)
 
     def _train_until(self, stop: int) -> None:
-        while self._updates.done < stop and not self._is_stale():
+        while self._updates.done < stop and not self._journal.is_stale(self._updates.done):
             side, waited = self._updates.advance()
+            if self._compiles_ahead:  # only now, so that the first compilation has the host to itself
+                self._updates.compile_ahead(self.task.shapes_ahead(self._updates.done, self.steps))
+                self._compiles_ahead = False
             self._history.tally.waiting += waited
             self._history.tally.flops += self.flops_per_pixel * side**2 * self._update_size
-            self._read(leave=1)
-            self._stop_if_diverged(by=self._updates.done - 1)
+            self._read(leave=self._late)
+            self._stop_if_diverged(by=self._updates.done - self._late)
             self.keeper.check()
             if signal := self._vote.greatest(self._request.signal):
                 raise Stopped(signal)
             self._log_and_save()
-
-    def _is_stale(self) -> bool:
-        """Only right after a validation. A tie is no gain, but a run that has scored nothing yet goes on."""
-        lines, patience = self._history.lines, self.config.patience
-        if not (patience and lines and lines[-1]["step"] == self._updates.done and "fitness" in lines[-1]):
-            return False
-        best = max(lines, key=lambda line: line.get("fitness", -math.inf))
-        return best["fitness"] > 0 and lines[-1]["epoch"] - best["epoch"] >= patience
 
     def _profile(self, stop: int) -> None:
         def trace(folder: epath.Path) -> None:
@@ -119,53 +124,58 @@ class Loop:
 
     def _log_and_save(self) -> None:
         """The log's steps are fixed, and saves change nothing, so each host may decide on them alone."""
-        done, lines = self._updates.done, self._history.lines
-        within_epoch, every = done % self._steps_per_epoch, self.config.save_every
-        if logs := within_epoch % LOG_EVERY == 0 and done > (lines[-1]["step"] if lines else 0):
+        done = self._updates.done
+        within_epoch = done % self._steps_per_epoch
+        if within_epoch % LOG_EVERY == 0 and done > self._logged:
             self._log(math.ceil(done / self._steps_per_epoch), ends_epoch=not within_epoch)
-        is_due = done == self.steps or self._is_stale() or not (within_epoch if every == "auto" else done % every)
-        if is_due or time.perf_counter() > self._saved_at + self.config.save_seconds:
+        elif self._is_save_due():
             self._save()
-        if logs and self.callback and self.keeper.active:  # after the save, as it may fail
-            self.callback(copy.deepcopy(lines[-1]))
+        self._journal.write_ready()
+
+    def _is_save_due(self) -> bool:
+        done, every = self._updates.done, self.config.save_every
+        is_on_schedule = done == self.steps or done % (self._steps_per_epoch if every == "auto" else every) == 0
+        return is_on_schedule or time.perf_counter() > self._saved_at + self.config.save_seconds
 
     def _log(self, epoch: int, *, ends_epoch: bool) -> None:
         self._read()
         self._stop_if_diverged(by=self._updates.done)
-        history, metrics, tally = self._history, {}, self._history.tally
+        tally, state, scoring = self._history.tally, None, None
         with hosts.together():
             timings = hosts.gather(tally.timings(self._update_size), "a line of the log")
             if ends_epoch and (epoch % self.config.validate_every == 0 or epoch == self.config.epochs):
                 state = self._updates.state()
-                metrics = self.task.evaluate(state.averaged_variables(), self._request.watch)
+                scoring = self.task.validate(state.averaged_variables(), self._request.watch)
         slowest = max(timings, key=lambda each: each["waiting_for_data"])
-        history.lines.append({"step": self._updates.done, "epoch": epoch, **tally.means(), **slowest, **metrics})
-        history.tally, self._timed_at = Tally(), time.perf_counter()
-        is_best = metrics and metrics["fitness"] >= history.best.get("fitness", -math.inf)
-        if is_best:
-            history.best, self._best_average = {"epoch": epoch, **metrics}, state.average
-        if not self._saved[0]:  # a folder with results and no checkpoint is refused
-            self._save()
-        self.keeper.log(history.lines)
-        if is_best:
-            self.keeper.save_best(self._best_average)
-        if ends_epoch:
-            self.keeper.log_events(history.lines, epoch)
-            logger.info(describe_epoch(history.lines[-1], self.config.epochs))
-        if self._timed_at > self._drawn_at + REDRAW_SECONDS:
-            self.keeper.draw_curves(history.lines)
-            self._drawn_at = self._timed_at
+        line = {"step": self._updates.done, "epoch": epoch, **tally.means(), **slowest}
+        self._history.tally, self._logged = Tally(), self._updates.done
+        if saves := self._is_save_due() or not self._saved[0]:
+            self._note_save()
+        moment = self._moment(state) if scoring or (saves and self.keeper.active) else None
+        entry = Entry(moment, saves, line, ends_epoch)
+        if scoring:
+            self._journal.add_validation(entry, scoring, in_background=self._accelerated)
+        else:
+            self._journal.add(entry)
+        self._timed_at = time.perf_counter()
 
     def _save(self) -> None:
-        reached = self._updates.done, len(self._history.lines)
-        if self.keeper.active and reached > self._saved:
+        if self.keeper.active and (self._updates.done, self._logged) > self._saved:
             self._read()
-            self.keeper.save(Checkpoint(self._updates.state(), self._best_average, self._history))
-        self._saved, self._saved_at = reached, time.perf_counter()
+            self._journal.add(Entry(self._moment(), saves=True))
+        self._note_save()
+
+    def _note_save(self) -> None:
+        self._saved, self._saved_at = (self._updates.done, self._logged), time.perf_counter()
+
+    def _moment(self, state: TrainState | None = None) -> Moment:
+        history = self._history
+        return Moment(state or self._updates.state(), copy.deepcopy(history.tally), history.skipped_in_a_row)
 
     def _stop_if_diverged(self, *, by: int) -> None:
         """The first host reads further when it saves, so `by` is the update up to which every host has read."""
         if self._divergence and self._divergence[0] <= by:
+            self._journal.write_all()
             with hosts.together():  # a launcher may kill all hosts when the first exits
                 raise self._divergence[1]
 

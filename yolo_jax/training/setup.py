@@ -11,6 +11,7 @@ import numpy as np
 
 from yolo_jax.config import Config
 from yolo_jax.data.example import Split
+from yolo_jax.data.kept_images import KeptImages
 from yolo_jax.data.loader import Loader, label_counts
 from yolo_jax.data.sampling import Sampler
 from yolo_jax.derived import as_asked, noting_derived, with_values
@@ -25,6 +26,7 @@ from yolo_jax.training.anchors import checked_anchors
 from yolo_jax.training.classification import ClassificationObjective, ClassificationTask
 from yolo_jax.training.detection import DetectionObjective, DetectionTask
 from yolo_jax.training.devices import AXIS, choose_devices, local_among
+from yolo_jax.training.foresight import foresee_tiles
 from yolo_jax.training.freezing import frozen_parts
 from yolo_jax.training.identity import name_of
 from yolo_jax.training.idle_settings import Objection, find_idle_before_data, find_idle_settings, refuse
@@ -33,6 +35,7 @@ from yolo_jax.training.loss_check import check_part
 from yolo_jax.training.losses import BuiltLoss, build_loss
 from yolo_jax.training.optimiser import Optimiser
 from yolo_jax.training.origin import Origin, model_spec, read_origin
+from yolo_jax.training.resources import share_of_machine
 from yolo_jax.training.run_data import RunData, open_run_data
 from yolo_jax.training.run_folder import Record
 from yolo_jax.training.start import (
@@ -107,7 +110,7 @@ def set_up(
     if config.task == "detection":
         log_raised_limits(validation, config.metric)
 
-    sampler = _sampler(config, training)
+    sampler = make_sampler(config, training)
     spec = model_spec(config, training.classes, origin, model and name_of(model))
     weights = weights and fitting_part(weights, spec)
     knowledge = assess_weights(origin.weights, spec, training, model)
@@ -133,8 +136,17 @@ def set_up(
         training_sizes(config, checked_stride(network, spec)),
     )
     place = len(local_among(devices)), jax.process_index(), jax.process_count()
-    loader = Loader(training, sampler, max(sizes), config.accumulate, *place, resize=spec.resize, sizes=sizes)
     augment, smoothing = with_early_end(config, optimiser.steps), config.loss.label_smoothing
+    resources = share_of_machine(devices, remote=training.remote or validation.remote)
+    loader = Loader(
+        *(training, sampler, max(sizes), config.accumulate, *place),
+        resize=spec.resize,
+        sizes=sizes,
+        shown=foresee_tiles(sampler, optimiser.steps, augment, config.task),
+        kept=KeptImages(resources.kept_bytes),
+        processes=resources.processes,
+    )
+    validation = loader.kept.keeping(validation)
     if config.task == "classification":
         objective = ClassificationObjective(
             network, augment, len(spec.classes), smoothing, diagnosing=config.diagnose, frozen=frozen
@@ -165,7 +177,7 @@ def _check_loss(built: BuiltLoss, config: Config, network: nn.Module, side: int)
         check_part(role, part, levels)
 
 
-def _sampler(config: Config, training: Split) -> Sampler:
+def make_sampler(config: Config, training: Split) -> Sampler:
     augment = config.augment.for_task(config.task)
     return Sampler(
         label_counts(training),

@@ -1,14 +1,16 @@
 """All that the step and the loop know about what is being learned."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import flax.linen as nn
 from jaxtyping import Array, Float, Key
 
-from yolo_jax.data.loader import Batch
+from yolo_jax.data.loader import Batch, Feed
 from yolo_jax.evaluation.evaluate import Watch
 from yolo_jax.losses import Means, Statistic, Term
+
+Scoring = Callable[[], dict[str, float]]  # Returns metrics by name. The model with the highest `fitness` is kept.
 
 
 class Objective(Protocol):
@@ -49,7 +51,11 @@ class Task(Protocol):
     @property
     def objective(self) -> Objective: ...
 
-    def batches(self, start: int, stop: int) -> Iterator[Batch]: ...
+    def feed(self, start: int, stop: int, devices: Sequence[Any]) -> Feed:
+        """Yields this host's data for the steps from `start` up to `stop`."""
 
-    def evaluate(self, variables: dict[str, Any], watch: Watch) -> dict[str, float]:
-        """Metrics by name, with each result passed through `watch`. The model with the highest `fitness` is kept."""
+    def shapes_ahead(self, start: int, stop: int) -> list[Batch]:
+        """Returns the shapes of the Batches that these steps are likely to need, with the soonest first."""
+
+    def validate(self, variables: dict[str, Any], watch: Watch) -> Scoring:
+        """Predicts on all hosts, with each result passed through `watch`. Scoring then needs only this one."""

@@ -1,0 +1,103 @@
+"""Sends batches to accelerators ahead of their steps, or keeps a small dataset's canvases there."""
+
+import contextlib
+import functools
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Int, UInt8
+
+from yolo_jax.data.canvases import EMPTY
+from yolo_jax.data.loader import Batch, Feed, Loader
+from yolo_jax.training.devices import AXIS, local_among
+from yolo_jax.training.resources import device_budget, is_accelerated
+
+logger = logging.getLogger(__name__)
+
+PIECE = 16  # canvases in one transfer
+LOADED_AT_ONCE = 256  # canvases
+
+Pools = UInt8[Array, "devices pool side side 3"]
+
+
+def by_device(devices: Sequence[Any]) -> NamedSharding:
+    """Returns the sharding in which the step takes a host's Batch."""
+    return NamedSharding(Mesh(local_among(devices), (AXIS,)), PartitionSpec(AXIS))
+
+
+def feed(loader: Loader, start: int, stop: int, devices: Sequence[Any]) -> Feed:
+    """Yields the same batches in whichever way suits the devices."""
+    images, sharding = len(loader.split), by_device(devices)
+    is_reused = (stop - start) * loader.sampler.update_size > images * loader.hosts
+    if not is_accelerated(devices):
+        yield from _from_host(loader, start, stop)
+    elif is_reused and images * loader.side**2 * 3 <= device_budget(local_among(devices)):
+        yield from _from_devices(loader, start, stop, sharding)
+    else:
+        yield from _in_pieces(loader, start, stop, sharding)
+
+
+def _from_host(loader: Loader, start: int, stop: int) -> Feed:
+    """A CPU's step reads the batches where they are."""
+    with contextlib.closing(loader.stream(start, stop)) as batches:
+        for batch in batches:
+            yield functools.partial(Batch, *batch)
+
+
+def _in_pieces(loader: Loader, start: int, stop: int, sharding: NamedSharding) -> Feed:
+    """Sends only the pieces of the pools that hold an image. The devices pad them to the shape that the step takes."""
+
+    @functools.partial(jax.jit, static_argnums=1, out_shardings=sharding)
+    def join(pieces: list[Pools], pool: int) -> Pools:
+        return jnp.concatenate(pieces, axis=1)[:, :pool]
+
+    def joined(batch: Batch, pool: int) -> Batch:
+        pieces = batch.shared.pixels
+        missing = math.ceil(pool / PIECE) - len(pieces)
+        return _with_pixels(batch, join(pieces + missing * pieces[:1], pool) if pool > PIECE else pieces[0])
+
+    with contextlib.closing(loader.stream(start, stop)) as batches:
+        for batch in batches:
+            pixels, used = batch.shared.pixels, batch.samples.images.max() + 1
+            pieces = [pixels[:, first : first + PIECE] for first in range(0, used, PIECE)]
+            yield functools.partial(joined, jax.device_put(_with_pixels(batch, pieces), sharding), pixels.shape[1])
+
+
+def _from_devices(loader: Loader, start: int, stop: int, sharding: NamedSharding) -> Feed:
+    """Every device holds all canvases, and an update sends only labels and the indices of its images."""
+    side, (canvases, sizes) = loader.side, _load_all(loader, NamedSharding(sharding.mesh, PartitionSpec()))
+    logger.info("Each device keeps the decoded training images, which take %.3g GB.", canvases.nbytes / 1e9)
+
+    @jax.jit
+    @jax.shard_map(mesh=sharding.mesh, in_specs=(PartitionSpec(), sharding.spec), out_specs=sharding.spec)
+    def take(canvases: UInt8[Array, "images side 3*side"], pools: Int[Array, "1 pool"]) -> Pools:
+        return canvases[pools].reshape(*pools.shape, side, side, 3)
+
+    def taken(batch: Batch) -> Batch:
+        return _with_pixels(batch, take(canvases, batch.shared.pixels))
+
+    for plan in map(loader.plan, range(start, stop)):
+        pools = np.where(plan.pools == EMPTY, 0, plan.pools).astype(np.int32)
+        yield functools.partial(taken, jax.device_put(loader.batch(plan, pools, sizes[pools]), sharding))
+
+
+def _load_all(
+    loader: Loader, everywhere: NamedSharding
+) -> tuple[UInt8[Array, "images side 3*side"], Int[np.ndarray, "images 2"]]:
+    """The channels get no axis of their own, which a TPU might pad."""
+    count, side = len(loader.split), loader.side
+    blocks = np.split(np.arange(count), range(LOADED_AT_ONCE, count, LOADED_AT_ONCE))
+    pixels, sizes = np.empty((count, side, side, 3), np.uint8), np.empty((count, 2), np.int32)
+    for block, filled in zip(blocks, loader.decoder.fill(blocks), strict=True):
+        pixels[block], sizes[block] = filled
+    return jax.device_put(pixels.reshape(count, side, -1), everywhere), sizes
+
+
+def _with_pixels(batch: Batch, pixels: Any) -> Batch:
+    return batch._replace(shared=batch.shared._replace(pixels=pixels))
