@@ -1,14 +1,14 @@
 """Checks a run for GPUs or TPUs on a machine that has none, and writes the step as it is lowered for them."""
 
 import collections
-import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from yolo_jax.config import Config
-from yolo_jax.data.loader import Batch, InputSize, Loader
+from yolo_jax.data.loader import Batch, Loader
 from yolo_jax.errors import UserError
 from yolo_jax.storage import check_output_folder, replace_file
 from yolo_jax.storage.output_kinds import DRY_RUN, STEP_FILE, STEP_HEADING
@@ -16,7 +16,7 @@ from yolo_jax.training.devices import choose_devices
 from yolo_jax.training.launch import Run, announce, trace_state
 
 SURVEYED_UPDATES = 1000  # of a longer run, this many are looked at, evenly spread
-WEIGHED_IMAGES = 32
+PLANNED_UPDATES, WEIGHED_IMAGES = 64, 32
 
 
 class _Accelerator(NamedTuple):
@@ -45,7 +45,7 @@ def dry_run(config: Config, platform: str, count: int) -> list[str]:
     capacities = [sampler.capacity(sampler.update(step)) for step in steps]
     [(capacity, uses)] = collections.Counter(capacities).most_common(1)
     size = max(loader.sizes)
-    batch = _batch_shapes(loader, steps[capacities.index(capacity)], count)._replace(size=InputSize(size))
+    batch = loader.batch_shapes(size, capacity)
 
     step: Any = run.make_step()
     lowered = jax.jit(step.mapped, donate_argnums=0).trace(state, batch, jax.random.key(0))
@@ -53,7 +53,7 @@ def dry_run(config: Config, platform: str, count: int) -> list[str]:
     heading = f"{STEP_HEADING} {platform}:{count}, at {size} px and a label capacity of {capacity}."
     replace_file(folder / STEP_FILE, f"{heading}\n{program}".encode())
 
-    reads = np.mean([len(sampler.update(step).images) for step in steps])
+    reads = np.mean([len(loader.plan(step).images) for step in steps[:: math.ceil(len(steps) / PLANNED_UPDATES)]])
     compilations = len(
         {(sampler.input_size(step, loader.sizes), each) for step, each in zip(steps, capacities, strict=True)}
     )
@@ -61,19 +61,13 @@ def dry_run(config: Config, platform: str, count: int) -> list[str]:
         f"Images per device: {config.batch_size // count} in a mini-batch, with {config.accumulate} mini-batch(es) in "
         f"each of {setup.optimiser.steps:,} updates.",
         f"Reads per update: {reads:.0f} images, of about {_megabytes(reads * _mean_file_size(loader))}.",
-        f"Bytes per update: {_megabytes(_bytes_in(batch))} go from the hosts to the devices.",
+        f"Bytes per update: at most {_megabytes(_bytes_in(batch))} go from the hosts to the devices.",
         f"Compilations of the step: {compilations}, and at most {len(loader.sizes) * len(sampler.ladder)}, for "
         f"{len(loader.sizes)} input size(s) and the label capacities {', '.join(map(str, sampler.ladder))}.",
         f"{folder / STEP_FILE} has the step at {size} px and a label capacity of {capacity}, which "
         f"{uses / len(steps):.0%} of the updates use.",
         f"Nothing was trained. Without --dry-run, the same command {'resumes' if record else 'starts'} the run.",
     ]
-
-
-def _batch_shapes(loader: Loader, step: int, devices: int) -> Batch:
-    """Loads one device's share of an update, as a whole pod's may not fit here. All shares have the same shapes."""
-    batch = next(dataclasses.replace(loader, local_devices=1, host=0, hosts=devices).stream(step, step + 1))
-    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((devices, *leaf.shape[1:]), leaf.dtype), batch)
 
 
 def _mean_file_size(loader: Loader) -> float:
