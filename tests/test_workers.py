@@ -23,6 +23,8 @@ def test_a_worker_shares_memory_passes_errors_on_and_imports_no_jax():
         with pytest.raises(UserError, match=r"a\.jpg: not a readable image"):
             call(decode_image, b"", "a.jpg")
         os.kill(worker := call(os.getpid), signal.SIGTERM)
+        os.kill(worker, signal.SIGINT)
+        call(os.write, 1, b"a library's banner")
         assert worker != os.getpid() and not call(eval, "'jax' in __import__('sys').modules")
         os.kill(worker, signal.SIGKILL)
         with pytest.raises(UserError, match="ended with status -9"):

@@ -1,34 +1,60 @@
 """What the machine offers this process."""
 
 import contextlib
+import functools
+import math
 import os
 import pathlib
 from collections.abc import Iterator
 
+MEMBERSHIP, CONTROL_GROUPS = pathlib.Path("/proc/self/cgroup"), pathlib.Path("/sys/fs/cgroup")
+
 
 def usable_cores() -> int:
-    """A container or a scheduler may allow fewer cores than the machine has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """A container or a scheduler may allow fewer cores than the machine has, by naming them or by a quota of time."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([allowed, *_core_quotas()])
 
 
 def available_memory() -> int:
-    """Returns the bytes that are free for use, or the limit of this container or Slurm job if that is lower."""
+    """Returns the bytes that are free for use, or what this container or Slurm job has left if that is less."""
     import psutil
 
-    return min([psutil.virtual_memory().available, *_memory_limits()])
+    return min([psutil.virtual_memory().available, *_memory_left()])
 
 
-def _memory_limits(
-    membership: pathlib.Path = pathlib.Path("/proc/self/cgroup"), root: pathlib.Path = pathlib.Path("/sys/fs/cgroup")
-) -> Iterator[int]:
-    """Yields the limits of this process's control group and of those above it, in either version of Linux's files."""
+@functools.cache
+def _core_quotas(membership: pathlib.Path = MEMBERSHIP, root: pathlib.Path = CONTROL_GROUPS) -> list[int]:
+    quotas = []
+    for folder, is_unified in _control_groups("cpu", membership, root):
+        names = ["cpu.max"] if is_unified else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        with contextlib.suppress(OSError, ValueError):  # "max" and −1 mean that there is none.
+            quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+            quotas += [math.ceil(quota / period)] if quota > 0 else []
+    return quotas
+
+
+def _memory_left(membership: pathlib.Path = MEMBERSHIP, root: pathlib.Path = CONTROL_GROUPS) -> Iterator[int]:
+    """Yields each limit, less the memory that counts towards it and that the kernel can't drop."""
+    for folder, is_unified in _control_groups("memory", membership, root):
+        name, *held = (
+            ("memory.max", "anon", "shmem") if is_unified else ("memory.limit_in_bytes", "total_rss", "total_shmem")
+        )
+        with contextlib.suppress(OSError, ValueError):  # "max" means that there is none.
+            limit = int((folder / name).read_text())
+            used = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            yield max(limit - sum(int(used.get(kind, 0)) for kind in held), 0)
+
+
+def _control_groups(
+    controller: str, membership: pathlib.Path, root: pathlib.Path
+) -> Iterator[tuple[pathlib.Path, bool]]:
+    """Yields the folders of this process's control group and of those above it, and whether they are of version 2."""
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, path = line.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
-            group, name = pathlib.Path(path.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"
-            for folder in (group, *group.parents):
-                with contextlib.suppress(OSError, ValueError):  # "max" means that there is none.
-                    yield int((root / controllers / folder / name).read_text())
+        if not controllers or controller in controllers.split(","):
+            group = pathlib.Path(path.lstrip("/"))
+            yield from ((root / controllers / folder, not controllers) for folder in (group, *group.parents))
 
 
 def local_cache() -> pathlib.Path:

@@ -22,7 +22,7 @@ from yolo_jax.errors import UserError
 T = TypeVar("T")
 
 NICENESS = 5  # The parent's thread that drives the devices must get a core first.
-_START = "import sys; sys.path[:] = sys.argv[1:]; from yolo_jax.workers import serve; serve()"
+_START = "import sys; sys.path[:] = sys.argv[2:]; from yolo_jax.workers import serve; serve(int(sys.argv[1]))"
 
 
 def shared_file() -> IO[bytes]:
@@ -66,6 +66,7 @@ class Workers:
             _send((function, arguments), process.stdin)
             result, error = pickle.load(process.stdout)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+            process.kill()  # If it has ended, its own status stands.
             raise UserError(
                 f"A worker process ended with status {process.wait()}. If that is -9, the machine probably ran out of "
                 "memory. Free some, and run the same command again."
@@ -81,14 +82,19 @@ class Workers:
             threading.Thread(target=self._end_processes, daemon=True).start()
 
     def _start(self) -> subprocess.Popen[bytes]:
-        return subprocess.Popen(
-            [sys.executable, "-c", _START, *map(str, sys.path)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            pass_fds=[file.fileno() for file in self._shared],
-            env=os.environ | {"OPENCV_FOR_THREADS_NUM": "1", "OPENBLAS_NUM_THREADS": "1"},
-            process_group=0,  # Ctrl-C is for the parent alone.
-        )
+        """The answers have a pipe of their own, as anything may print, even before the worker's first line."""
+        answers, workers_end = os.pipe()
+        with open(workers_end, "wb"):
+            process = subprocess.Popen(
+                [sys.executable, "-c", _START, str(workers_end), *map(str, sys.path)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[workers_end, *(file.fileno() for file in self._shared)],
+                env=os.environ | {"OPENCV_FOR_THREADS_NUM": "1", "OPENBLAS_NUM_THREADS": "1"},
+                process_group=0,  # Ctrl-C is for the parent alone.
+            )
+        process.stdout = open(answers, "rb")  # noqa: SIM115  # Popen closes it.
+        return process
 
     def _end_processes(self) -> None:
         self._threads.shutdown()
@@ -97,13 +103,13 @@ class Workers:
                 process.kill()
 
 
-def serve() -> None:
+def serve(descriptor: int) -> None:
     """Answers the parent's calls until it closes their pipe."""
     # A scheduler signals every process of a job, and the parent needs its workers until it has saved.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
     os.nice(NICENESS)
-    with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError), open(os.dup(1), "wb") as answers:
-        os.dup2(2, 1)  # What a library prints must not get among the answers.
+    with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError), open(descriptor, "wb") as answers:
         while True:
             function, arguments = pickle.load(sys.stdin.buffer)
             try:

@@ -12,10 +12,11 @@ from samples import assert_close
 
 from yolo_jax.compiling import Recompiled, spare_memory_maps
 from yolo_jax.config import Augment
+from yolo_jax.data.kept_images import KeptImages
 from yolo_jax.data.loader import Loader, label_counts
 from yolo_jax.data.sampling import Sampler
 from yolo_jax.data.shapes import generate_shapes
-from yolo_jax.machine import _memory_limits
+from yolo_jax.machine import _core_quotas, _memory_left
 from yolo_jax.training.classification import ClassificationObjective
 from yolo_jax.training.detection import DetectionObjective
 from yolo_jax.training.feeding import by_device, feed
@@ -81,6 +82,7 @@ def test_accelerators_get_the_streams_samples_before_the_step(monkeypatch, budge
     monkeypatch.setattr("yolo_jax.training.feeding.PIECE", 5)
     monkeypatch.setattr("yolo_jax.training.feeding.LOADED_AT_ONCE", 25)
     monkeypatch.setattr("yolo_jax.training.feeding.device_budget", lambda devices: budget)
+    monkeypatch.setattr("yolo_jax.training.feeding.MEASURED_UPDATES", 1)
     _, loader = loaders(Augment(**MIXING, mixup=0.3), devices=8, size=32)
     fetched = list(feed(loader, 0, STEPS, jax.devices()))
     for fetch, expected in zip(fetched, loader.stream(0, STEPS), strict=True):
@@ -117,12 +119,31 @@ def test_an_accelerators_compilations_are_never_cleared(monkeypatch):
 @pytest.mark.parametrize(
     ("membership", "files"),
     [
-        ("0::/job/task", {"job/task/memory.max": "max", "job/memory.max": "700"}),
-        ("5:cpu:/job\n4:memory:/docker/unseen", {"memory/memory.limit_in_bytes": "700"}),
+        (
+            "0::/job/task",
+            {"job/task/memory.max": "max", "job/memory.max": "700", "job/memory.stat": "anon 90\nfile 300\nshmem 10"}
+            | {"job/task/cpu.max": "max 100000", "job/cpu.max": "250000 100000"},
+        ),
+        (
+            "5:cpu:/job\n4:memory:/docker/unseen",
+            {"memory/memory.limit_in_bytes": "700", "memory/memory.stat": "total_rss 100"}
+            | {"cpu/job/cpu.cfs_quota_us": "30", "cpu/job/cpu.cfs_period_us": "10"}
+            | {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "10"},
+        ),
     ],
 )
-def test_a_jobs_limit_on_memory_is_found(tmp_path, membership, files):
+def test_a_jobs_limits_on_memory_and_cores_are_found(tmp_path, membership, files):
     for name, text in {"cgroup": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert list(_memory_limits(tmp_path / "cgroup", tmp_path)) == [700]
+    assert list(_memory_left(tmp_path / "cgroup", tmp_path)) == [600]
+    assert _core_quotas(tmp_path / "cgroup", tmp_path) == [3]
+
+
+def test_images_are_no_longer_kept_once_other_programs_have_filled_the_memory(monkeypatch):
+    free = iter([10**9] * 5)
+    monkeypatch.setattr("yolo_jax.data.kept_images.CHECKED_EVERY", 1)
+    monkeypatch.setattr("yolo_jax.data.kept_images.available_memory", lambda: next(free, 0))
+    store = KeptImages(10**8)
+    assert [store.keeping(SPLIT).read_image(index) for index in range(9)] == list(map(SPLIT.read_image, range(9)))
+    assert sorted(store.spans(SPLIT)) == [0, 1, 2, 3, 4]

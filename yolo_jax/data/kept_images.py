@@ -10,7 +10,10 @@ from collections.abc import Callable
 from typing import IO
 
 from yolo_jax.data.example import Split
+from yolo_jax.machine import available_memory
 from yolo_jax.workers import shared_file
+
+CHECKED_EVERY = 2**27  # bytes
 
 # Where a kept image is, as the arguments of `os.pread`: a descriptor, a length and an offset.
 Span = tuple[int, int, int]
@@ -48,6 +51,10 @@ class KeptImages:
             if not self.files or index in spans or self.used + len(encoded) > self.budget:
                 return encoded
             descriptor, offset = self.files[0].fileno(), self.used
+            # Other runs on the machine may be filling it too, so as much as this one's budget always stays free.
+            if offset // CHECKED_EVERY < (offset + len(encoded)) // CHECKED_EVERY and available_memory() < self.budget:
+                self.budget = offset
+                return encoded
             self.used += len(encoded)
         with contextlib.suppress(OSError):  # A limit on the size of files holds for this one too.
             if os.pwrite(descriptor, encoded, offset) == len(encoded):

@@ -107,7 +107,9 @@ class FileReader:
             if self.workers:
                 return
             if not self._pool and self._may_use_workers and self._files >= FEWEST_FILES:
-                self._pool = _Pool(self._preparation, self._batch_size, self._evidence, is_remote(address.path))
+                self._may_use_workers = False
+                with contextlib.suppress(OSError):  # A limit on the size of files forbids the shared memory.
+                    self._pool = _Pool(self._preparation, self._batch_size, self._evidence, is_remote(address.path))
 
 
 class _Pool:

@@ -21,6 +21,7 @@ from yolo_jax.training.resources import device_budget, is_accelerated
 logger = logging.getLogger(__name__)
 
 PIECE = 16  # canvases in one transfer
+MEASURED_UPDATES = 8  # more than are ever fetched ahead or still running
 LOADED_AT_ONCE = 256  # canvases
 
 Pools = UInt8[Array, "devices pool side side 3"]
@@ -35,12 +36,18 @@ def feed(loader: Loader, start: int, stop: int, devices: Sequence[Any]) -> Feed:
     """Yields the same batches in whichever way suits the devices."""
     images, sharding = len(loader.split), by_device(devices)
     is_reused = (stop - start) * loader.sampler.update_size > images * loader.hosts
+
+    def fits() -> bool:
+        return is_reused and images * loader.side**2 * 3 <= device_budget(local_among(devices))
+
     if not is_accelerated(devices):
         yield from _from_host(loader, start, stop)
-    elif is_reused and images * loader.side**2 * 3 <= device_budget(local_among(devices)):
-        yield from _from_devices(loader, start, stop, sharding)
-    else:
-        yield from _in_pieces(loader, start, stop, sharding)
+        return
+    # The first updates show how much of the devices' memory the step needs.
+    measured = min(start + MEASURED_UPDATES, stop) if fits() else stop
+    yield from _in_pieces(loader, start, measured, sharding)
+    if measured < stop:
+        yield from (_from_devices if fits() else _in_pieces)(loader, measured, stop, sharding)
 
 
 def _from_host(loader: Loader, start: int, stop: int) -> Feed:

@@ -63,7 +63,7 @@ class Loop:
         self._saved = first, self._logged
         self._divergence: tuple[int, Diverged] | None = None
         self._saved_at = self._timed_at = time.perf_counter()
-        self._compiles_ahead = self._accelerated
+        self._compiles_ahead = False  # A profile must not record the compilations.
         feed, ahead = self.task.feed(first, self.steps, self.devices), BATCHES_AHEAD if self._accelerated else 1
         self._updates = updates = Updates(self.step, start.state, self.config.seed, feed, self.devices, ahead)
         self._progress = Progress(self.steps, first, self._update_size, shown=self.keeper.active)
@@ -74,6 +74,7 @@ class Loop:
                 if self.config.profile and first < self.steps:
                     self._train_until(min(first + WARM_UPDATES, self.steps - 1))
                     self._profile(min(updates.done + PROFILED_UPDATES, self.steps))
+                self._compiles_ahead = self._accelerated
                 self._train_until(self.steps)
                 if updates.done < self.steps:
                     logger.info("Stopping early: %d epochs have brought no better model.", self.config.patience)

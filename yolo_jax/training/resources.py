@@ -11,6 +11,7 @@ from yolo_jax.machine import available_memory, usable_cores
 HOST_PLATFORM = "cpu"
 RAM_SHARE = 1 / 3  # of the available memory, for encoded images
 DEVICE_SHARE = 1 / 10  # of a device's memory, for the canvases of a whole dataset
+SPARE_SHARE = 1 / 4  # of the memory that its steps leave free, for the same
 FEWEST_PROCESSES, MOST_PROCESSES = 4, 64  # Threads keep fewer cores than that busy just as well.
 
 
@@ -39,5 +40,13 @@ def share_of_machine(devices: Sequence[Any], *, remote: bool) -> Resources:
 
 
 def device_budget(devices: Sequence[Any]) -> int:
-    """Returns the bytes that a dataset may take on each of these local devices, which is 0 if they state no limit."""
-    return int(DEVICE_SHARE * min((device.memory_stats() or {}).get("bytes_limit", 0) for device in devices))
+    """Returns the bytes that a dataset may take on each of these local devices, which is 0 if they state no limit.
+
+    It leaves most of what the steps have not needed so far, since a larger input size may still come. The dataset
+    also has to pass through the host's memory.
+    """
+    budgets = [RAM_SHARE * available_memory()]
+    for stats in (device.memory_stats() or {} for device in devices):
+        limit = stats.get("bytes_limit", 0)
+        budgets += [DEVICE_SHARE * limit, SPARE_SHARE * (limit - stats.get("peak_bytes_in_use", 0))]
+    return int(min(budgets))
