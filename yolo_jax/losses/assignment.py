@@ -46,10 +46,12 @@ class Matches(NamedTuple):
 
     def gather(self, level: Level) -> tuple[Float[Array, "batch matches 5+classes"], Boxes, Boxes]:
         """The matched slots' raw outputs, their boxes, and their targets."""
-        raw = jax.vmap(lambda slots, chosen: slots[chosen])(level.slots, self.slots)
+        # The classes are read apart from the rest. Their gradient is then one plain loop, and not part of a joined row.
+        read = jax.vmap(lambda slots, chosen: (slots[chosen, :5], slots[chosen, 5:]))
+        # Without the barriers, a GPU looks the slots up again in every kernel that uses them.
+        parts = [jax.lax.optimization_barrier(part) for part in read(level.slots, self.slots)]
         # Padding gets a harmless target: a weight of 0 would not stop a NaN in a box loss's gradient.
         target = jnp.where(self.weights[..., None] > 0, self.boxes, jnp.array([0.0, 0.0, 1.0, 1.0]))
-        parts = jnp.split(raw, [4, 5], axis=-1)  # the gradient is then joined, and not a sum of padded slices
         return jnp.concatenate(parts, axis=-1), level.decode(parts[0], self.slots), target
 
     def per_slot(self, values: Float[Array, "batch matches"], level: Level) -> Float[Array, "batch slots"]:

@@ -29,7 +29,9 @@ def binary_cross_entropy(logits: Float[Array, "..."], targets: Float[Array, "...
 
 @jax.custom_jvp
 def _binary_cross_entropy(logits: Array, targets: Array) -> Array:
-    return jnp.maximum(logits, 0) - logits * targets + jnp.log(1 + jnp.exp(-jnp.abs(logits)))
+    # Ending in a selection keeps this in one loop on a CPU, which would otherwise store an array for each constant.
+    rest = jnp.log(1 + jnp.exp(-jnp.abs(logits)))
+    return jnp.where(logits > 0, rest + logits * (1 - targets), rest - logits * targets)
 
 
 _binary_cross_entropy.defjvps(

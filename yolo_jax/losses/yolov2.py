@@ -48,9 +48,7 @@ class Yolov2Loss(ComposedLoss):
         box_gain = relative_gain(self.box_loss) if self.box_gain is None else self.box_gain
 
         quality = iou(jax.lax.stop_gradient(predicted), target) if self.rescore else jnp.ones_like(weights)
-        errors = calls.values(
-            "objectness", level.slots[..., 4], matches.per_slot(quality, level), matches.counted(level)
-        )
+        errors = calls.values("objectness", level.objectness, matches.per_slot(quality, level), matches.counted(level))
         objectness = jnp.sum(errors * jnp.where(owned, self.object_weight, 1), where=matches.counted(level))
 
         one_hot = jax.nn.one_hot(matches.labels, raw.shape[-1] - 5)

@@ -47,7 +47,7 @@ class Yolov4Loss(ComposedLoss):
             box = gain * calls.values("box", predicted, target, matches.weights)
 
         positives = matches.per_slot(jnp.ones_like(matches.weights), level)
-        objectness = calls.values("objectness", level.slots[..., 4], positives, matches.counted(level))
+        objectness = calls.values("objectness", level.objectness, positives, matches.counted(level))
 
         # Matches that share a slot share one class loss, whose target has all of their classes.
         sharing = _classes_in_slot(level, matches)

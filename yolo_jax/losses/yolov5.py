@@ -64,7 +64,7 @@ class Yolov5Loss(ComposedLoss):
             matches.per_slot(ciou(jax.lax.stop_gradient(predicted), target), level),
             matches.counted(level),
         )
-        objectness = calls.values("objectness", level.slots[..., 4], quality, counted)
+        objectness = calls.values("objectness", level.objectness, quality, counted)
 
         num_classes = raw.shape[-1] - 5
         classes = jnp.zeros_like(weights)

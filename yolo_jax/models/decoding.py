@@ -53,6 +53,11 @@ class Level:
     def slots(self) -> Float[Array, "*batch slots 5+classes"]:
         return self.raw.reshape(*self.raw.shape[:-4], -1, self.raw.shape[-1])
 
+    @property
+    def objectness(self) -> Float[Array, "*batch slots"]:
+        """Every slot's objectness logit. The barrier makes XLA collect these scattered values only once."""
+        return jax.lax.optimization_barrier(self.slots[..., 4])
+
     def slot_at(self, cells: Int[Array, "... 2"], anchors: Int[Array, "..."]) -> Int[Array, "..."]:
         return (cells[..., 1] * self.grid[0] + cells[..., 0]) * len(self.anchors) + anchors
 
