@@ -92,6 +92,7 @@ class Norm(Settings):
     momentum: Annotated[BelowOne | Auto, "weight of the old running statistics"] = "auto"
     window: Annotated[int, Interval(ge=1, le=64), "CBN: mini-batches, the present one too; over 2 can be unstable"] = 2
     burn_in: Annotated[BelowOne, "CBN: share of the run that is plain BN"] = 0.25
+    group: Annotated[Count | Auto, "BN: the most images that share statistics; auto is 64"] = "auto"
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import Any
 
 from yolo_jax.config import Config, flatten, leaf_settings, nest
-from yolo_jax.scaling import EMA_SHARE, NOMINAL, NORM_SHARE, SCALED, WARMUP_SHARE, resolve_auto
+from yolo_jax.scaling import EMA_SHARE, NOMINAL, NORM_SHARE, SCALED, WARMUP_SHARE, has_norm_groups, resolve_auto
 
 
 def noting_derived(resolved: Config, asked: Config) -> Config:
@@ -54,6 +54,13 @@ def inferring_derived(config: Config, training_images: int | None) -> Config:
         return [name for name in SCALED if _value(again, name) == _value(config, name)]
 
     return _with_note(config, names + max(map(given_by_the_rule, _epoch_lengths(config, training_images)), key=len))
+
+
+def noting_whole_batch_norm(stored: Config) -> Config:
+    """A run from before `norm.group` existed pooled its whole mini-batch. This notes that as its derived value."""
+    if stored.norm.group != "auto" or not has_norm_groups(stored):
+        return stored
+    return _with_note(with_values(stored, {"norm.group": stored.batch_size}), [*derived_names(stored), "norm.group"])
 
 
 def _epoch_lengths(config: Config, training_images: int | None) -> list[int]:

@@ -20,6 +20,7 @@ BODY_RATE_FOR_KNOWN_CLASSES, BODY_RATE_FOR_NEW_CLASSES = 0.05, 0.3
 PRIOR_IMAGES, SIZE_LIMIT = 12_800, 4.0
 NORM_SHARE = 0.1
 NORM_MEMORY = 1 / 0.03  # mini-batches: YOLOv5's momentum of 0.97
+NORM_GROUP = 64  # images; a device that holds this many exchanges no statistics with the others
 # These settings follow the batch or the run's length.
 SCALED = (
     *(f"optimiser.{name}" for name in ("rate", "decay", "clip", "warmup_steps", "ema_decay")),
@@ -55,12 +56,19 @@ def resolve_auto(
         ema_decay=_decay_over(min(nominal.ema_updates / ratio, EMA_SHARE * steps)),
     )
     norm = _fill(config.norm, momentum=_decay_over(min(NORM_MEMORY, NORM_SHARE * steps * config.accumulate)))
+    if has_norm_groups(config):
+        norm = _fill(norm, group=NORM_GROUP)
     augment = config.augment.for_task(config.task)
     augment = augment if augment.mixup else dataclasses.replace(augment, mixup_alpha="auto")
     loss = config.loss
     if own_loss and not is_plugin(loss.kind):
         loss = _resolve_loss(_fill(loss, kind=own_loss), num_classes, steps * config.batch_size * config.accumulate)
     return dataclasses.replace(config, optimiser=optimiser, norm=norm, loss=loss, augment=augment)
+
+
+def has_norm_groups(config: Config) -> bool:
+    """Tells whether `norm.group: auto` divides the mini-batch. Otherwise it stays `auto`, which is one group."""
+    return config.norm.kind == "bn" and config.batch_size > NORM_GROUP
 
 
 def body_rate_for(optimiser_kind: str, new_share: float | None) -> float:

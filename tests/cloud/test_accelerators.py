@@ -69,7 +69,8 @@ def test_rematerialising_keeps_less_for_the_backward_pass():
         shapes = jax.eval_shape(pull_back, jax.eval_shape(lambda: initialise(model, jax.random.key(0))))
         return sum(leaf.size for leaf in jax.tree.leaves(shapes))
 
-    assert kept(rematerialise=True) < kept() / 2
+    # Both keep each block's input. They differ by the convs' outputs, which are 12 million values at 640 px.
+    assert kept() - kept(rematerialise=True) == pytest.approx(4 * 12e6 * (256 / 640) ** 2, rel=0.03)
 
 
 def test_yolov5ns_flops_are_the_published_ones():

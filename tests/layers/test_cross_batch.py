@@ -16,7 +16,7 @@ from yolo_jax.layers import (
     fold_norms,
 )
 from yolo_jax.layers.cross_batch import compensate, take_record
-from yolo_jax.layers.norm import batch_moments
+from yolo_jax.layers.moments import batch_moments
 
 EPSILON, PIXELS = 1e-3, (0, 1, 2)
 random = np.random.default_rng(0)

@@ -95,6 +95,15 @@ def test_the_first_formats_config_is_scaled_anew_for_another_run(is_alone, tmp_p
     assert (reused.optimiser, reused.norm) == (typed.optimiser, typed.norm)
 
 
+def test_a_run_from_before_norm_groups_goes_on_pooling_its_whole_mini_batch(tmp_path, monkeypatch):
+    expected = enter_copy("1-held-out", tmp_path, monkeypatch)
+    monkeypatch.setattr(scaling, "NORM_GROUP", 1)
+    assert Run(choose_config(None, expected["settings"])).config.norm.group == 1
+    folder = yolo_jax.train(expected["settings"]).folder
+    assert len(list(Path("runs").iterdir())) == 1
+    assert_close([line["loss"] for line in log_of(folder)], [line["loss"] for line in expected["log"]], 1e-3)
+
+
 def test_a_run_resumes_with_the_values_that_it_derived_when_it_began(tmp_path, monkeypatch):
     """A later release may have another scaling rule."""
     enter_copy("1-held-out", tmp_path, monkeypatch)

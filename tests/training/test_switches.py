@@ -91,6 +91,14 @@ def test_8_devices_agree_with_1(shapes, kind):
         assert memory["history"]["backbone"]["ConvBlock_0"]["norm"]["ring"]["written"] == 6
 
 
+def test_8_devices_agree_with_1_on_groups_and_on_the_statistics_that_sat_reads(shapes, plain):
+    many, one = (three_updates(shapes, {"norm.group": 2, "augment.sat": 1}, devices) for devices in (8, 1))
+    assert_close(*((each.params.unpack(), each.statistics.unpack()) for each in (many, one)))
+    assert not np.allclose(
+        one.statistics.vectors["batch_stats_float32"], plain.statistics.vectors["batch_stats_float32"]
+    )
+
+
 @pytest.mark.parametrize("kind", CROSS_BATCH)
 def test_a_resumed_run_equals_an_unbroken_one_and_its_model_is_a_plain_one(shapes, kind, tmp_path):
     def train(name):
@@ -176,6 +184,8 @@ def test_schedules_follow_the_run(shapes):
         ({"norm.kind": "cmbn", "accumulate": 1}, "only one. Add --accumulate 4"),
         ({"norm.kind": "cbn", "norm.window": 1}, "is plain BN"),
         ({"norm.window": 4}, "Add --norm.kind cbn"),
+        ({"norm.group": 4, "norm.kind": "cbn"}, "whole mini-batch. Choose --norm.kind bn"),
+        ({"norm.group": 8}, "one group already"),
         ({"augment.sat_strength": 0.1}, "--augment.sat is 0"),
         ({"augment.mixup_alpha": 1}, "--augment.mixup is 0"),
         ({"augment.cutmix": 1, "augment.mosaic_until": 0}, "mosaic-until is 0"),

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from yolo_jax.layers.platforms import by_platform
+
 MISH_IS_LINEAR = 20.0  # beyond this, in float32
 
 
@@ -41,7 +43,8 @@ def silu(x: Array) -> Array:
 @silu.defjvp
 def _silu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     x = _widened(primals[0])
-    gate = (1 + jnp.tanh(x / 2)) / 2
+    # σ(x). A GPU rates tanh as too dear to fuse into the sums of a norm's backward pass.
+    gate = by_platform(lambda x: (1 + jnp.tanh(x / 2)) / 2, lambda x: jnp.e / (jnp.e + jnp.exp(1 - x)), x)
     return silu(*primals), (gate * (1 + x * (1 - gate))).astype(jnp.result_type(tangents[0])) * tangents[0]
 
 

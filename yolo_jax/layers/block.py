@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from yolo_jax.layers.activations import silu
+from yolo_jax.layers.activations import ACTIVATIONS, silu
 from yolo_jax.layers.arrays import Features
 from yolo_jax.layers.convolution import Convolution
 from yolo_jax.layers.norm import BatchNorm
@@ -29,6 +29,16 @@ class Style:
     axis_name: str | None = None  # the devices that a norm pools over
     dtype: DTypeLike = jnp.float32  # of activations; parameters and statistics are always float32
     rematerialise: bool = False  # the backward pass keeps only each block's input, and computes the rest again
+
+    @property
+    def has_plain_activation(self) -> bool:
+        """Whether it is built in. A user's own may have variables, or mix channels."""
+        return self.activation in ACTIVATIONS.values()
+
+    @property
+    def has_plain_norm(self) -> bool:
+        """Whether it is BatchNorm itself, all of whose variables have one value for each channel."""
+        return getattr(self.norm, "func", self.norm) is BatchNorm
 
     def make_norm(self) -> nn.Module:
         return self.norm(self.epsilon, self.momentum, self.axis_name, name="norm")
@@ -60,9 +70,11 @@ class ConvBlock(nn.Module):
         y = conv.output()
         if not self.normalised or self.has_variable("params", "bias"):
             y += self.param("bias", self.bias_init, (self.features,)).astype(style.dtype)
-        else:
-            y = style.make_norm()(y, train=train, conv=conv)
-        return style.activation(y)
+            return style.activation(y)
+        norm = style.make_norm()
+        if type(norm).__call__ is BatchNorm.__call__ and style.has_plain_activation:
+            return norm(y, train=train, conv=conv, activation=style.activation)
+        return style.activation(norm(y, train=train, conv=conv))
 
 
 class BareConv(nn.Module):

@@ -2,16 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax.typing import DTypeLike
 
 from yolo_jax.layers import cpu_convolution
 from yolo_jax.layers.arrays import Features, Kernel
+from yolo_jax.layers.platforms import by_platform
 
 
 def convolve(x: Features, kernel: Kernel, stride: int = 1, padding: int | None = None) -> Features:
@@ -21,16 +19,8 @@ def convolve(x: Features, kernel: Kernel, stride: int = 1, padding: int | None =
     """
     padding = (len(kernel) - 1) // 2 if padding is None else padding
     if kernel.shape[2] < x.shape[3]:
-        return _by_platform(cpu_convolution.grouped, _native, x, kernel, stride=stride, padding=padding)
-    if len(kernel) == stride == 1 and not padding:
-        return pointwise(x, kernel)
+        return by_platform(cpu_convolution.grouped, _native, x, kernel, stride=stride, padding=padding)
     return _with_fast_gradients(x, kernel, stride, padding)
-
-
-def pointwise(x: Features, kernel: Kernel, dtype: DTypeLike | None = None) -> Features:
-    """A 1×1 conv as a product of two matrices, whose gradients need no transposed copy."""
-    product = jnp.dot(x.reshape(-1, x.shape[3]), kernel[0, 0], preferred_element_type=dtype)
-    return product.reshape(*x.shape[:3], kernel.shape[3])
 
 
 @struct.dataclass
@@ -56,29 +46,37 @@ class Convolution:
         return pull_back(cotangent.astype(self.input.dtype))[0]
 
 
-def _by_platform(cpu: Callable[..., Any], default: Callable[..., Any], *arrays: Any, **how: int) -> Any:
-    on_cpu, elsewhere = (functools.partial(form, **how) for form in (cpu, default))
-    return jax.lax.platform_dependent(*arrays, cpu=on_cpu, default=elsewhere)
-
-
 def _native(x: Features, kernel: Kernel, stride: int, padding: int) -> Features:
     groups = x.shape[3] // kernel.shape[2]
     return cpu_convolution.conv(x, kernel, (stride, stride), [(padding, padding)] * 2, feature_group_count=groups)
 
 
 def _dense(x: Features, kernel: Kernel, stride: int, padding: int) -> Features:
+    if cpu_convolution.is_pointwise(kernel, stride, padding):
+        if x.dtype == jnp.float32:  # This is a CPU's precision, and a choice would lengthen every start there.
+            return cpu_convolution.pointwise(x, kernel)
+        return by_platform(cpu_convolution.pointwise, functools.partial(_native, stride=1, padding=0), x, kernel)
     if cpu_convolution.is_narrow(kernel):
-        return _by_platform(cpu_convolution.narrow, _native, x, kernel, stride=stride, padding=padding)
+        return by_platform(cpu_convolution.narrow, _native, x, kernel, stride=stride, padding=padding)
     return _native(x, kernel, stride, padding)
 
 
+def _native_gradients(
+    x: Features, kernel: Kernel, cotangent: Features, stride: int, padding: int
+) -> tuple[Features, Kernel]:
+    conv = functools.partial(_native, stride=stride, padding=padding)
+    if not cpu_convolution.is_pointwise(kernel, stride, padding):
+        return jax.vjp(conv, x, kernel)[1](cotangent)
+    # The gradient of the transposed conv comes out of cuDNN in the order in which a kernel is stored here.
+    of_x, pull_back = jax.vjp(functools.partial(conv, cotangent), kernel.swapaxes(2, 3))
+    return of_x, pull_back(x)[0].swapaxes(2, 3)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)  # Layers of one shape then share a trace.
 def _gradients(
     stride: int, padding: int, inputs: tuple[Features, Kernel], cotangent: Features
 ) -> tuple[Features, Kernel]:
-    def by_autodiff(x: Features, kernel: Kernel, cotangent: Features, **how: Any) -> tuple[Features, Kernel]:
-        return jax.vjp(functools.partial(_native, **how), x, kernel)[1](cotangent)
-
-    return _by_platform(cpu_convolution.gradients, by_autodiff, *inputs, cotangent, stride=stride, padding=padding)
+    return by_platform(cpu_convolution.gradients, _native_gradients, *inputs, cotangent, stride=stride, padding=padding)
 
 
 _with_fast_gradients = jax.custom_vjp(_dense, nondiff_argnums=(2, 3))

@@ -9,6 +9,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from yolo_jax.layers.arrays import Features, Kernel
 
@@ -16,6 +17,16 @@ conv = functools.partial(jax.lax.conv_general_dilated, dimension_numbers=("NHWC"
 
 FEW_CHANNELS = 16  # with no more on either side, XLA doesn't use its fast library
 GOOD_OUTPUTS = 32
+
+
+def is_pointwise(kernel: Kernel, stride: int, padding: int) -> bool:
+    return len(kernel) == stride == 1 and not padding
+
+
+def pointwise(x: Features, kernel: Kernel, dtype: DTypeLike | None = None) -> Features:
+    """A 1×1 conv as a product of two matrices, whose gradients need no transposed copy."""
+    product = jnp.dot(x.reshape(-1, x.shape[3]), kernel[0, 0], preferred_element_type=dtype)
+    return product.reshape(*x.shape[:3], kernel.shape[3])
 
 
 def is_narrow(kernel: Kernel) -> bool:
@@ -54,6 +65,8 @@ def grouped(x: Features, kernel: Kernel, stride: int, padding: int) -> Features:
 def gradients(x: Features, kernel: Kernel, cotangent: Features, stride: int, padding: int) -> tuple[Features, Kernel]:
     """As convs with their channels last. Autodiff would permute their axes."""
     size, before = len(kernel), padding
+    if is_pointwise(kernel, stride, padding):
+        return jax.vjp(pointwise, x, kernel)[1](cotangent)
     # How far the last window reaches past the input's end, on each axis; negative if it stops short.
     after = [(cotangent.shape[axis] - 1) * stride + size - before - x.shape[axis] for axis in (1, 2)]
     mirrored, strides = kernel[::-1, ::-1].swapaxes(2, 3), (stride, stride)

@@ -15,7 +15,8 @@ from jaxtyping import Array, Float
 
 from yolo_jax.layers.arrays import Features, Kernel
 from yolo_jax.layers.convolution import Convolution
-from yolo_jax.layers.norm import BatchNorm, Moments, batch_moments
+from yolo_jax.layers.moments import Moments, batch_moments
+from yolo_jax.layers.norm import BatchNorm
 from yolo_jax.layers.progress import run_progress
 
 POOLED = "pooled"  # CmBN's. Whoever updates the weights empties it

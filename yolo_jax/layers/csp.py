@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from yolo_jax.layers.arrays import Features
 from yolo_jax.layers.block import ConvBlock, Style
+from yolo_jax.layers.side_by_side import side_by_side
 
 
 class Bottleneck(nn.Module):
@@ -29,8 +30,7 @@ class C3(nn.Module):
 
     @nn.compact
     def __call__(self, x: Features, *, train: bool) -> Features:
-        main = ConvBlock(self.features // 2, 1, self.style, name="main")(x, train=train)
-        bypass = ConvBlock(self.features // 2, 1, self.style, name="bypass")(x, train=train)
+        main, bypass = side_by_side(self, ("main", "bypass"), self.features // 2, self.style, x, train=train)
         for index in range(self.repeats):
             main = Bottleneck(self.style, self.residual, name=f"bottleneck{index}")(main, train=train)
         both = jnp.concatenate([main, bypass], axis=-1)
@@ -47,8 +47,7 @@ class CspStage(nn.Module):
     @nn.compact
     def __call__(self, x: Features, *, train: bool) -> Features:
         width = x.shape[-1] if self.first else x.shape[-1] // 2
-        bypass = ConvBlock(width, 1, self.style, name="bypass")(x, train=train)
-        main = ConvBlock(width, 1, self.style, name="main")(x, train=train)
+        bypass, main = side_by_side(self, ("bypass", "main"), width, self.style, x, train=train)
         for index in range(self.repeats):
             main = Bottleneck(self.style, narrowing=1 + self.first, name=f"bottleneck{index}")(main, train=train)
         both = jnp.concatenate([ConvBlock(width, 1, self.style, name="transition")(main, train=train), bypass], axis=-1)

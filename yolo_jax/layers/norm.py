@@ -1,33 +1,40 @@
 """Batch normalisation, with its running statistics as explicit state in the `batch_stats` collection."""
 
-import math
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
-from yolo_jax.layers.arrays import Features, PerChannel
+from yolo_jax.layers.arrays import Features
 from yolo_jax.layers.convolution import Convolution
+from yolo_jax.layers.moments import Moments, PerRun, Runs, batch_moments, group_moments, over_pixels, sum_in_one_pass
+from yolo_jax.layers.platforms import by_platform
 
-
-class Moments(NamedTuple):
-    mean: PerChannel
-    variance: PerChannel
-    values: Int[Array, ""] | int  # how many lie behind them
+Activation = Callable[[Array], Array]
 
 
 class BatchNorm(nn.Module):
-    """Ioffe and Szegedy, 2015. In training, the statistics cover the whole mini-batch on all devices of `axis_name`."""
+    """Ioffe and Szegedy, 2015. In training, the statistics cover the whole mini-batch on all devices of `axis_name`.
+
+    A mini-batch of more than `group` images is cut into groups, each with its own statistics. The running statistics
+    then follow this device's groups, and the caller must average them over the devices.
+    """
 
     epsilon: float = 1e-3
     momentum: float = 0.97  # the weight of the old running value
     axis_name: str | None = None
+    group: int | None = dataclasses.field(default=None, kw_only=True)
 
     @nn.compact
-    def __call__(self, x: Features, *, train: bool, conv: Convolution | None = None) -> Features:
-        """`conv` is the convolution that made `x`, if one did."""
+    def __call__(
+        self, x: Features, *, train: bool, conv: Convolution | None = None, activation: Activation = lambda x: x
+    ) -> Features:
+        """`conv` is the convolution that made `x`, if one did. With `activation` here, its input need not be kept."""
         shape = x.shape[-1:]
         scale = self.param("scale", nn.initializers.ones, shape)
         bias = self.param("bias", nn.initializers.zeros, shape)
@@ -38,12 +45,14 @@ class BatchNorm(nn.Module):
         if self.is_initializing():
             self._memory(x, conv)
         elif train:
-            (mean, variance, _), tracked = self._moments(x.astype(jnp.float32), conv)
+            (mean, variance, _), tracked = self._moments(x, conv)
             unbiased = tracked.variance * (tracked.values / jnp.maximum(tracked.values - 1, 1))
-            running_mean.value += (1 - self.momentum) * (tracked.mean - running_mean.value)
-            running_variance.value += (1 - self.momentum) * (unbiased - running_variance.value)
+            for running, value in (running_mean, tracked.mean), (running_variance, unbiased):
+                running.value += (1 - self.momentum) * (value.reshape(-1, *shape).mean(axis=0) - running.value)
         gain = scale * jax.lax.rsqrt(variance + self.epsilon)
-        return (x * gain + (bias - mean * gain)).astype(x.dtype)  # so the backward pass needs no centred copy of x
+        runs = x.reshape(*mean.shape[:-1], -1, *x.shape[1:]) if mean.ndim > 1 else x
+        normalise = _normalise_keeping_input if train else _normalise
+        return normalise(activation, runs, gain, bias - mean * gain).reshape(x.shape)
 
     @nn.nowrap
     def _memory(self, x: Features, conv: Convolution | None) -> Any:
@@ -52,17 +61,47 @@ class BatchNorm(nn.Module):
     @nn.nowrap
     def _moments(self, x: Features, conv: Convolution | None) -> tuple[Moments, Moments]:
         """Those to normalise by, and those that the running statistics follow."""
-        own = batch_moments(x, self.axis_name)
+        images = len(x) * (jax.lax.axis_size(self.axis_name) if self.axis_name else 1)
+        if self.group and images > self.group:
+            own = group_moments(x, self.axis_name, self.group)
+        else:
+            own = batch_moments(x, self.axis_name)
         return own, own
 
 
-def batch_moments(x: Features, axis_name: str | None) -> Moments:
-    """Variances are centred before they are pooled: in float32, E[x²] − E[x]² can be negative."""
-    mean = x.mean(axis=(0, 1, 2))
-    # The variance is stationary in the mean, so that path's gradient is zero and needn't be computed.
-    variance = jnp.square(x - jax.lax.stop_gradient(mean)).mean(axis=(0, 1, 2))
-    values = math.prod(x.shape[:-1])
-    if axis_name is None:
-        return Moments(mean, variance, values)
-    means, variances = jax.lax.all_gather(jnp.stack([mean, variance]), axis_name, axis=1)
-    return Moments(means.mean(axis=0), variances.mean(axis=0) + means.var(axis=0), values * len(means))
+def _normalise(activation: Activation, x: Runs, gain: PerRun, offset: PerRun) -> Runs:
+    return activation((x * over_pixels(gain) + over_pixels(offset)).astype(x.dtype))
+
+
+def _gradients_in_one_pass(
+    x: Runs, gain: PerRun, offset: PerRun, cotangent: Runs, activation: Activation
+) -> tuple[Runs, PerRun, PerRun]:
+    """A CPU is bound by arithmetic, so it stores the activation's gradient, and uses it three times."""
+    return jax.vjp(functools.partial(_normalise, activation), x, gain, offset)[1](cotangent)
+
+
+def _gradients_in_two_passes(
+    x: Runs, gain: PerRun, offset: PerRun, cotangent: Runs, activation: Activation
+) -> tuple[Runs, PerRun, PerRun]:
+    """An accelerator is bound by memory traffic, so it computes the activation's gradient anew in each pass.
+
+    The barriers keep XLA from sharing that work with the forward pass, or between the two passes.
+    """
+
+    def before_activation(gain: PerRun, offset: PerRun) -> Runs:
+        _, pull_back = jax.vjp(activation, x * over_pixels(gain) + over_pixels(offset))
+        return pull_back(cotangent.astype(jnp.float32))[0]
+
+    first = before_activation(*jax.lax.optimization_barrier((gain, offset)))
+    of_gain, of_offset = sum_in_one_pass(first * x, first)
+    gain, offset, _ = jax.lax.optimization_barrier((gain, offset, of_gain))
+    return (before_activation(gain, offset) * over_pixels(gain)).astype(x.dtype), of_gain, of_offset
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)  # Layers of one shape then share a trace.
+def _gradients(activation: Activation, inputs: tuple[Runs, PerRun, PerRun], cotangent: Runs) -> tuple[Array, ...]:
+    return by_platform(_gradients_in_one_pass, _gradients_in_two_passes, *inputs, cotangent, activation=activation)
+
+
+_normalise_keeping_input = jax.custom_vjp(_normalise, nondiff_argnums=(0,))
+_normalise_keeping_input.defvjp(lambda activation, *inputs: (_normalise(activation, *inputs), inputs), _gradients)

@@ -1,10 +1,17 @@
 """Layers that move values between places: pooling, upsampling, the shortcut and the passthrough."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, UInt
 
 from yolo_jax.layers.arrays import Features
+from yolo_jax.layers.platforms import by_platform
+
+Winners = UInt[Array, "batch height width channels"]
 
 
 def upsample(x: Features, factor: int = 2) -> Features:
@@ -21,9 +28,9 @@ def max_pool(x: Features, size: int, stride: int = 1, padding: int | None = None
         blocks = x.reshape(batch, height // 2, 2, width // 2, 2, channels)
         return _larger(*(_larger(blocks[:, :, row, :, 0], blocks[:, :, row, :, 1]) for row in (0, 1)))
     ends = total // 2, total - total // 2
-    # Rows and then columns: 2·size comparisons in place of size².
-    x = nn.max_pool(x, (size, 1), (stride, 1), [ends, (0, 0)])
-    return nn.max_pool(x, (1, size), (1, stride), [(0, 0), ends])
+    for axis in (1, 2):  # Rows and then columns: 2·size comparisons in place of size².
+        x = _slide(x, axis, size, ends) if stride == 1 else _pool_along(x, axis, size, ends, stride)
+    return x
 
 
 def shortcut(x: Features, other: Features) -> Features:
@@ -47,6 +54,52 @@ def passthrough(x: Features, stride: int = 2) -> Features:
     return (
         blocks.transpose(0, 3, 5, 1, 2, 4).reshape(batch, -1, height // stride, width // stride).transpose(0, 2, 3, 1)
     )
+
+
+def _pool_along(x: Features, axis: int, size: int, ends: tuple[int, int], stride: int = 1) -> Features:
+    if axis == 1:
+        return nn.max_pool(x, (size, 1), (stride, 1), [ends, (0, 0)])
+    return nn.max_pool(x, (1, size), (1, stride), [(0, 0), ends])
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3), inline=True)  # Pools of one shape then share a trace.
+def _slide(x: Features, axis: int, size: int, ends: tuple[int, int]) -> Features:
+    return by_platform(_pool_along, _sliding_maximum, x, axis=axis, size=size, ends=ends)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
+def _sliding_maximum(x: Features, axis: int, size: int, ends: tuple[int, int]) -> Features:
+    """The backward pass keeps one byte for each value. XLA's own would keep 16 on a GPU, and then scatter."""
+    return _pool_along(x, axis, size, ends)
+
+
+def _maximum_and_winners(x: Features, axis: int, size: int, ends: tuple[int, int]) -> tuple[Features, Winners]:
+    """A winner is the place of the maximum within its window. The first wins a tie."""
+    best, *others = _shifted_copies(x, axis, size, ends, -jnp.inf)
+    winners = jnp.zeros(best.shape, np.min_scalar_type(size))
+    for place, other in enumerate(others, start=1):
+        best, winners = jnp.maximum(best, other), jnp.where(other > best, place, winners)
+    return best, winners
+
+
+def _to_winners(axis: int, size: int, ends: tuple[int, int], winners: Winners, cotangent: Features) -> tuple[Features]:
+    reach = size - 1 - ends[0], size - 1 - ends[1]
+    pairs = zip(*(_shifted_copies(each, axis, size, reach, 0) for each in (winners, cotangent)), strict=True)
+    shares = (jnp.where(winner == size - 1 - shift, each, 0) for shift, (winner, each) in enumerate(pairs))
+    return (functools.reduce(jnp.add, shares),)
+
+
+_sliding_maximum.defvjp(_maximum_and_winners, _to_winners)
+
+
+def _shifted_copies(x: Array, axis: int, size: int, ends: tuple[int, int], fill: float) -> list[Array]:
+    """Returns, for each place in a window, the value that every window has there."""
+
+    def at(place: int) -> Array:
+        edges = ends[0] - place, ends[1] - (size - 1 - place), 0
+        return jax.lax.pad(x, np.array(fill, x.dtype), [edges if each == axis else (0, 0, 0) for each in range(4)])
+
+    return [at(place) for place in range(size)]
 
 
 def _larger(a: Features, b: Features) -> Features:

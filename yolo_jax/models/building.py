@@ -33,7 +33,7 @@ def build_model(
     axis_name: str | None = None,
     rematerialise: bool = False,
 ) -> nn.Module:
-    """`norm`, with no `auto` left, matters only in training. The norms' epsilon is the spec's."""
+    """`norm`, with its momentum resolved, matters only in training. The norms' epsilon is the spec's."""
     if precision == "auto":
         precision = "float32" if jax.default_backend() == "cpu" else "bfloat16"
     chosen = spec.architecture
@@ -59,7 +59,9 @@ def build_model(
 def _norm_layer(norm: Norm) -> Callable[..., nn.Module]:
     if norm.kind == "cbn":
         return partial(CrossIterationNorm, window=norm.window, burn_in=float(norm.burn_in))
-    return CrossMiniBatchNorm if norm.kind == "cmbn" else BatchNorm
+    if norm.kind == "cmbn":
+        return CrossMiniBatchNorm
+    return BatchNorm if norm.group == "auto" else partial(BatchNorm, group=norm.group)
 
 
 def initialise(model: nn.Module, key: jax.Array) -> dict[str, Any]:

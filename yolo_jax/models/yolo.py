@@ -9,10 +9,13 @@ import numpy as np
 from jaxtyping import Float
 
 from yolo_jax.config import Anchors
-from yolo_jax.layers.arrays import Features, Images
+from yolo_jax.layers.arrays import Features, Images, Kernel, PerChannel
 from yolo_jax.layers.block import kernel_init
-from yolo_jax.layers.convolution import pointwise
+from yolo_jax.layers.convolution import convolve
+from yolo_jax.layers.cpu_convolution import pointwise
 from yolo_jax.models.decoding import BoxDecoder, Level
+
+TENSOR_CORE_CHANNELS = 8  # In half precision, the fast kernels need a multiple of this many channels.
 
 
 class Yolo(nn.Module):
@@ -47,10 +50,24 @@ class Head(nn.Module):
             kernel = self.param(f"kernel{index}", kernel_init, (1, 1, x.shape[-1], math.prod(shape)))
             prior = bias_prior(len(anchors), self.num_classes, stride)
             bias = self.param(f"bias{index}", lambda _, prior: jnp.array(prior), prior)
-            raw = pointwise(x, kernel.astype(x.dtype), jnp.float32) + bias
+            raw = _project(x, kernel, bias, train=train)
             decoder = self.box_decoder[index] if isinstance(self.box_decoder, tuple) else self.box_decoder
             levels.append(Level(raw.reshape(*x.shape[:-1], *shape), stride, anchors, decoder, self.softmax))
         return tuple(levels)
+
+
+def _project(x: Features, kernel: Kernel, bias: PerChannel, *, train: bool) -> Features:
+    """NMS needs the float32 outputs in memory. A loss reads few of them, so in training they stay as narrow as `x`.
+
+    The bias holds a large prior, and is always added in float32.
+    """
+    if not train:
+        return pointwise(x, kernel.astype(x.dtype), jnp.float32) + bias
+    outputs = len(bias)
+    if x.dtype.itemsize == 2:
+        missing = 0, -outputs % TENSOR_CORE_CHANNELS
+        kernel, bias = jnp.pad(kernel, [(0, 0), (0, 0), (0, 0), missing]), jnp.pad(bias, missing)
+    return (convolve(x, kernel.astype(x.dtype)) + bias)[..., :outputs]
 
 
 def bias_prior(num_anchors: int, num_classes: int, stride: int) -> Float[np.ndarray, "anchors*(5+classes)"]:

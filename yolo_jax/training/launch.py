@@ -19,7 +19,7 @@ from yolo_jax.data.classes import pair_classes
 from yolo_jax.data.inspection import check_before_training
 from yolo_jax.data.sources.checksums import checksums_of
 from yolo_jax.data.sources.file_dataset import log_files_in_no_split
-from yolo_jax.derived import as_asked
+from yolo_jax.derived import as_asked, noting_whole_batch_norm
 from yolo_jax.errors import UserError
 from yolo_jax.evaluation.reliability import warn_if_too_small, warn_of_near_duplicates
 from yolo_jax.forking import refuse_forked_process
@@ -199,6 +199,7 @@ class Run:
 
     def _understood(self, record: Record) -> Record:
         """Gives the record, with what its format left unsaid."""
+        record = record._replace(config=noting_whole_batch_norm(record.config))
         if record.version > 1:
             return record
         return record._replace(config=first_format.noting_body_rate(record.config, self._setup.knowledge.unnamed_share))

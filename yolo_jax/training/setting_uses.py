@@ -6,7 +6,7 @@ from typing import NamedTuple
 from yolo_jax.config import Augment, Config, Model
 from yolo_jax.models import ModelSpec
 from yolo_jax.models.darknet.graph import read_graph
-from yolo_jax.scaling import training_sizes
+from yolo_jax.scaling import NORM_GROUP, training_sizes
 
 _WITHOUT_REPEATED_BLOCKS = ("darknet19", "darknet-tiny", "cspdarknet-tiny")
 
@@ -137,6 +137,16 @@ _OF_MODELS = (
         "norm.kind",
         lambda run: run.config.norm.kind != "cmbn" or run.config.accumulate > 1,
         "CmBN pools the mini-batches of an update, and there is only one. Add --accumulate 4",
+    ),
+    Use(
+        "norm.group",
+        lambda run: run.config.norm.kind == "bn",
+        "CmBN and CBN always pool over the whole mini-batch. Choose --norm.kind bn",
+    ),
+    Use(
+        "norm.group",
+        lambda run: run.config.batch_size > min(NORM_GROUP, int(run.config.norm.group)),
+        "the whole mini-batch is one group already. Lower it, or raise --batch-size",
     ),
     Use("norm.window norm.burn_in", lambda run: run.config.norm.kind == "cbn", "it is CBN's. Add --norm.kind cbn"),
     Use(

@@ -71,6 +71,8 @@ def train_step(
     """`batch` is one device's share, and `key` is the run's. An update that is not finite changes only the step."""
     key, progress = jax.random.fold_in(key, state.step), state.step / optimiser.steps
     gradients, norms, (terms, reported) = accumulate_gradients(objective, state, batch, key, progress, axis_name)
+    # Without the barrier, XLA turns each sum over a packed vector into a kernel for each of its parts.
+    gradients, norms = jax.lax.optimization_barrier((gradients, norms))
     (statistics, memory), loss_state = norms, objective.next_loss_state(state.loss_state, means_of(reported))
     params, optimiser_state = optimiser.update(state.step, gradients, state.optimiser, state.params)
     average = optimiser.average(state.step, state.average, (params, statistics))
@@ -113,10 +115,13 @@ def accumulate_gradients(
             objective, key, batch._replace(samples=samples, positions=positions), progress
         )
         inputs = objective.alter(noise, state.params.unpack() | statistics.unpack(), inputs, targets, progress)
-        gradients, (norms, terms) = jax.grad(loss, has_aux=True)(
+        gradients, ((statistics, memory), terms) = jax.grad(loss, has_aux=True)(
             state.params, statistics.unpack() | memory.unpack(), inputs, targets, noise
         )
-        return (optax.tree.add(total, gradients), norms), terms
+        if axis_name is not None:
+            # A norm may pool over only some of the devices. The next mini-batch and a checkpoint need one copy.
+            statistics = jax.lax.pmean(statistics, axis_name)
+        return (optax.tree.add(total, gradients), (statistics, memory)), terms
 
     # CmBN's pooled statistics last for one update.
     start = optax.tree.zeros_like(state.params), (state.statistics, state.memory.with_zeros_in(POOLED))
@@ -127,8 +132,7 @@ def accumulate_gradients(
     terms, reported = jax.tree.map(jnp.mean, results[0]), jax.tree.map(jnp.sum, results[1])
     gradients = optax.tree.scale(1 / len(batch.positions), total)
     if axis_name is not None:
-        # A user's own norm may not pool over devices, and a checkpoint holds only one copy.
-        gradients, statistics = jax.lax.pmean((gradients, statistics), axis_name)
+        gradients = jax.lax.pmean(gradients, axis_name)
         reported = jax.lax.psum(reported, axis_name)
     return gradients, (statistics, memory), (terms, reported)
 

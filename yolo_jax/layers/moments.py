@@ -1,0 +1,123 @@
+"""The mean and variance of each channel, over a mini-batch or over groups of its images, on any number of devices."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from yolo_jax.layers.arrays import Features
+from yolo_jax.layers.platforms import by_platform
+
+# The images of one device, either as they are or cut into equal runs, each of which lies within one group.
+Runs = Float[Array, "*runs images height width channels"]
+PerRun = Float[Array, "*runs channels"]
+
+PIXELS = (-4, -3, -2)
+PARTIAL_SUMS = 512  # enough to fill a GPU, and few enough for one small kernel to add up
+
+
+class Moments(NamedTuple):
+    mean: PerRun
+    variance: PerRun
+    values: Int[Array, "..."] | int  # how many lie behind them
+
+
+def batch_moments(x: Features, axis_name: str | None) -> Moments:
+    """Returns the moments of the whole mini-batch, which lies on the devices of `axis_name`."""
+    mean, variance = _own_moments(x)
+    values = math.prod(x.shape[:-1])
+    if axis_name is None:
+        return Moments(mean, variance, values)
+    means, variances = jax.lax.all_gather(jnp.stack([mean, variance]), axis_name, axis=1)
+    return Moments(means.mean(axis=0), variances.mean(axis=0) + means.var(axis=0), values * len(means))
+
+
+def group_moments(x: Features, axis_name: str | None, limit: int) -> Moments:
+    """Returns the moments of the group that each run of `x` belongs to. A group has at most `limit` images.
+
+    The groups depend only on the size of the whole mini-batch. Devices exchange moments only if they share a group.
+    """
+    devices = jax.lax.axis_size(axis_name) if axis_name else 1
+    groups = assign_groups(len(x) * devices, limit)
+    starts = np.flatnonzero(np.diff(groups)) + 1
+    run = math.gcd(len(x), *starts)
+    mean, variance = _own_moments(x if run == len(x) else x.reshape(-1, run, *x.shape[1:]))
+    values = run * math.prod(x.shape[1:-1])
+    if np.bincount(groups).max() == run:
+        return Moments(mean, variance, values)
+
+    # A team is the fewest neighbouring devices that hold only whole groups.
+    sizes = (size for size in range(1, devices + 1) if devices % size == 0)
+    team = next(size for size in sizes if np.isin(np.arange(size, devices, size) * len(x), starts).all())
+    both, shape = jnp.stack([mean, variance]).reshape(2, -1, x.shape[-1]), mean.shape
+    if team > 1:
+        teams = np.arange(devices).reshape(-1, team).tolist() if team < devices else None
+        both = jax.lax.all_gather(both, axis_name, axis=1, tiled=True, axis_index_groups=teams)
+    device, of_runs = jax.lax.axis_index(axis_name) if axis_name else 0, jnp.asarray(groups[::run])
+    own, in_team = of_runs.reshape(devices, -1)[device], of_runs.reshape(devices // team, -1)[device // team]
+    together = (own[:, None] == in_team)[..., None]
+    count = together.sum(axis=1)
+    mean = jnp.where(together, both[0], 0).sum(axis=1) / count
+    variance = jnp.where(together, both[1] + (both[0] - mean[:, None]) ** 2, 0).sum(axis=1) / count
+    return Moments(mean.reshape(shape), variance.reshape(shape), values * count)
+
+
+def assign_groups(images: int, limit: int) -> Int[np.ndarray, "images"]:
+    """Returns the group of each position in a mini-batch.
+
+    Equal groups line up with devices best, so they are preferred, unless they would have at most half of the limit.
+    """
+    fewest = math.ceil(images / limit)
+    count = next((count for count in range(fewest, math.ceil(2 * images / limit)) if images % count == 0), fewest)
+    return np.arange(images) * count // images
+
+
+def over_pixels(values: PerRun) -> Float[Array, "*runs 1 1 1 channels"]:
+    return jnp.expand_dims(values, PIXELS)
+
+
+def sum_in_one_pass(first: Runs, second: Runs) -> tuple[PerRun, PerRun]:
+    """Sums two float32 arrays over their pixels, in the two steps that a GPU fuses into one kernel each."""
+    *runs, images, height, width, channels = first.shape
+    shape = *runs, math.gcd(images * height * width, PARTIAL_SUMS), -1, channels
+    partial = tuple(each.reshape(shape).sum(axis=-2) for each in (first, second))
+    return jax.lax.reduce(partial, (0.0, 0.0), lambda a, b: (a[0] + b[0], a[1] + b[1]), [len(runs)])
+
+
+def _sum_each(first: Runs, second: Runs) -> tuple[PerRun, PerRun]:
+    return first.sum(axis=PIXELS), second.sum(axis=PIXELS)
+
+
+@jax.custom_vjp
+@functools.partial(jax.jit, inline=True)  # Layers of one shape then share a trace.
+def _own_moments(x: Runs) -> tuple[PerRun, PerRun]:
+    """Both sums come from one pass over `x`, and the backward pass keeps `x` only in its own dtype.
+
+    In float32, E[x²] − E[x]² loses a small variance beside a large mean. So the squares are taken about one of the
+    values themselves, which is near the mean whatever the running statistics are. Values in bfloat16 need no such
+    pivot: their own rounding has already lost any variance that is so small.
+    """
+    wide, pivot = x.astype(jnp.float32), jnp.zeros(x.shape[-1:])
+    if x.dtype != jnp.bfloat16:
+        pivot = wide[..., 0, x.shape[-3] // 2, x.shape[-2] // 2, :]
+    sums = by_platform(_sum_each, sum_in_one_pass, wide, jnp.square(wide - over_pixels(pivot)))
+    mean, square = (total / math.prod(x.shape[-4:-1]) for total in sums)
+    return mean, jnp.maximum(square - jnp.square(mean - pivot), 0)
+
+
+def _moments_and_residuals(x: Runs) -> tuple[tuple[PerRun, PerRun], tuple[Runs, PerRun]]:
+    mean, variance = _own_moments(x)
+    return (mean, variance), (x, mean)
+
+
+def _gradient_of_moments(residuals: tuple[Runs, PerRun], cotangents: tuple[PerRun, PerRun]) -> tuple[Runs]:
+    (x, mean), values = residuals, math.prod(residuals[0].shape[-4:-1])
+    of_mean, of_variance = (over_pixels(each / values) for each in cotangents)
+    return ((of_mean + 2 * of_variance * (x - over_pixels(mean))).astype(x.dtype),)
+
+
+_own_moments.defvjp(_moments_and_residuals, _gradient_of_moments)
