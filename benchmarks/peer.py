@@ -1,4 +1,4 @@
-"""Peers from PyPI, each in an environment of its own. `yolov5` is only ever run, as a black box."""
+"""Peers from PyPI, in environments of their own. `yolov5` and `ultralytics` are only ever run, as black boxes."""
 
 import argparse
 import os
@@ -12,6 +12,7 @@ from contest import Program
 from harness import ROOT, Command
 
 YOLOV5 = ["yolov5==7.0.14", "huggingface-hub<0.25", "setuptools<80", "numpy<2.4", "onnx", "onnxruntime"]
+ULTRALYTICS = "ultralytics==8.4.190"  # `yolov5` depends on it, so the two share an environment
 OPENCV = ["opencv-python-headless==4.14.*"]  # OpenCV 5 reads no Darknet files
 
 
@@ -38,19 +39,30 @@ def opencv_peer(peers: Path) -> Program:
 
 def yolov5_peer(peers: Path, scratch: Path) -> Program:
     """With its calls to the network turned off."""
-    python = install(peers / "yolov5", YOLOV5, "yolov5")
-    # It downloads this font unless it finds one, and its checkpoints are whole pickled modules.
-    shutil.copy(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), scratch / "Arial.ttf")
+    keep_peers_offline(scratch)
+    return Program(install_pytorch_peers(peers), "in_yolov5.py")
+
+
+def install_pytorch_peers(peers: Path) -> Path:
+    return install(peers / "yolov5", [*YOLOV5, ULTRALYTICS], "yolov5")
+
+
+def keep_peers_offline(scratch: Path) -> None:
+    # They download this font unless they find one, and their checkpoints are whole pickled modules.
+    for folder in (scratch, scratch / "Ultralytics"):
+        folder.mkdir(exist_ok=True)
+        shutil.copy(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), folder / "Arial.ttf")
     os.environ.update(
         {
             "YOLOV5_CONFIG_DIR": str(scratch),
             "YOLO_CONFIG_DIR": str(scratch),
             "YOLOv5_AUTOINSTALL": "false",
+            "YOLO_AUTOINSTALL": "false",
+            "YOLO_OFFLINE": "1",
             "HF_HUB_OFFLINE": "1",
             "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1",
         }
     )
-    return Program(python, "in_yolov5.py")
 
 
 def peer_training(

@@ -98,4 +98,5 @@ def _rows(found: Found) -> np.ndarray:
     return np.column_stack([found.boxes, found.scores, found.labels])
 
 
-serve(hardware, arithmetic, predict, score, feed, loss, suppress)
+if __name__ == "__main__":
+    serve(hardware, arithmetic, predict, score, feed, loss, suppress)
