@@ -74,14 +74,7 @@ def set_up_recipe(recipe: str, images: int) -> Setup:
 
 def compile_step(recipe: str, images_per_device: int, devices: int = 1) -> Any:
     setup = set_up_recipe(recipe, images_per_device * devices)
-    batch = next(dataclasses.replace(setup.task.loader, local_devices=devices).stream(0, 1))
-    capacity = batch.samples.truths.valid.shape[-1]
-
-    def at_our_capacity(x: np.ndarray) -> jax.ShapeDtypeStruct:
-        has_labels = x.shape[3:4] == (capacity,)
-        return jax.ShapeDtypeStruct((*x.shape[:3], LABEL_CAPACITY, *x.shape[4:]) if has_labels else x.shape, x.dtype)
-
-    batch = batch._replace(samples=jax.tree.map(at_our_capacity, batch.samples))
+    batch = dataclasses.replace(setup.task.loader, local_devices=devices).batch_shapes(SIDE, LABEL_CAPACITY)
     objective = setup.task.objective
     step = parallel_step(objective, setup.optimiser, h100.devices(devices))
     state = jax.eval_shape(

@@ -50,9 +50,7 @@ def group_moments(x: Features, axis_name: str | None, limit: int) -> Moments:
     if np.bincount(groups).max() == run:
         return Moments(mean, variance, values)
 
-    # A team is the fewest neighbouring devices that hold only whole groups.
-    sizes = (size for size in range(1, devices + 1) if devices % size == 0)
-    team = next(size for size in sizes if np.isin(np.arange(size, devices, size) * len(x), starts).all())
+    team = team_size(len(x), devices, limit)
     both, shape = jnp.stack([mean, variance]).reshape(2, -1, x.shape[-1]), mean.shape
     if team > 1:
         teams = np.arange(devices).reshape(-1, team).tolist() if team < devices else None
@@ -64,6 +62,13 @@ def group_moments(x: Features, axis_name: str | None, limit: int) -> Moments:
     mean = jnp.where(together, both[0], 0).sum(axis=1) / count
     variance = jnp.where(together, both[1] + (both[0] - mean[:, None]) ** 2, 0).sum(axis=1) / count
     return Moments(mean.reshape(shape), variance.reshape(shape), values * count)
+
+
+def team_size(images_per_device: int, devices: int, limit: int) -> int:
+    """Returns the fewest neighbouring devices that hold only whole groups. They exchange their moments."""
+    starts = np.flatnonzero(np.diff(assign_groups(images_per_device * devices, limit))) + 1
+    sizes = (size for size in range(1, devices + 1) if devices % size == 0)
+    return next(size for size in sizes if np.isin(np.arange(size, devices, size) * images_per_device, starts).all())
 
 
 def assign_groups(images: int, limit: int) -> Int[np.ndarray, "images"]:

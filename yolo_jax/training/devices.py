@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from yolo_jax.compiling import Recompiled
 from yolo_jax.data.loader import Batch
 from yolo_jax.errors import UserError
+from yolo_jax.layers.moments import team_size
 from yolo_jax.training.optimiser import Optimiser
 from yolo_jax.training.step import Measurements, TrainState, train_step
 from yolo_jax.training.task import Objective
@@ -46,6 +47,15 @@ def parallel_step(objective: Objective, optimiser: Optimiser, devices: Sequence[
 def replicate(tree: Any, devices: Sequence[Any]) -> Any:
     """Place a state as the step returns it. Otherwise the second step would compile again."""
     return jax.device_put(tree, NamedSharding(Mesh(local_among(devices), (AXIS,)), PartitionSpec()), may_alias=False)
+
+
+def connect_norm_teams(devices: Sequence[Any], batch_size: int, group: int) -> None:
+    """Devices connect at their first collective, and give up if a host comes much later, as it may after compiling."""
+    team, own = team_size(batch_size // len(devices), len(devices), group), len(local_among(devices))
+    if own < len(devices) and 1 < team < len(devices):
+        teams = np.arange(len(devices)).reshape(-1, team).tolist()
+        gather = functools.partial(jax.lax.all_gather, axis_name=AXIS, axis_index_groups=teams)
+        jax.block_until_ready(jax.pmap(gather, AXIS, devices=devices)(np.zeros(own, np.float32)))
 
 
 class Vote:

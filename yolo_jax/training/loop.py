@@ -19,7 +19,7 @@ from yolo_jax.errors import BucketError, Diverged, Stopped, UserError
 from yolo_jax.report.progress import Progress
 from yolo_jax.stopping import StopRequest
 from yolo_jax.training.checkpoints import Checkpoint
-from yolo_jax.training.devices import Step, Vote
+from yolo_jax.training.devices import Step, Vote, connect_norm_teams
 from yolo_jax.training.journal import Callback, Entry, Journal, Moment
 from yolo_jax.training.keeper import Keeper
 from yolo_jax.training.resources import is_accelerated
@@ -69,6 +69,8 @@ class Loop:
         self._progress = Progress(self.steps, first, self._update_size, shown=self.keeper.active)
         with contextlib.closing(updates), self._progress, StopRequest() as self._request:
             self._vote = Vote(self.devices, self._late)
+            if self.config.norm.group != "auto":
+                connect_norm_teams(self.devices, self.config.batch_size, self.config.norm.group)
             try:
                 self._log_and_save()  # it may have stopped during a validation
                 if self.config.profile and first < self.steps:
