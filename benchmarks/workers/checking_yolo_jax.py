@@ -18,8 +18,8 @@ import yolo_jax
 from yolo_jax.data.fitting import letterbox
 from yolo_jax.data.sources import open_dataset
 
-# Errors are relative to a head's largest magnitude. On a CPU, bfloat16 gives about a third of its tolerance.
-HALF_TOLERANCE, FLOAT32_TOLERANCE = 0.05, 1e-4
+# Errors are relative to a head's largest magnitude. On a CPU, bfloat16 gives 0.015 to 0.046 for these models.
+HALF_TOLERANCE, FLOAT32_TOLERANCE = 0.1, 1e-4
 AP_TOLERANCE = 0.01
 REFERENCE_AP = 0.3070  # of ultralytics/yolov5 with yolov5n.pt on coco_val150
 CPU_REFERENCE = "cpu-reference.npz"

@@ -76,7 +76,7 @@ def predict(peer: str, weights: str, folder: str, size: int, seconds: float, com
     _at_next_model_call(lambda module: precisions.append(_precision_of(module)))
     batches = (len(list(itertools.islice(found, PREDICTION_BATCH))) for _ in itertools.count())
     rate = steady_rate(batches, seconds)
-    report(PREDICTION, rate, note=f"{Path(weights).name}; {_describe(peer, precisions)}")
+    report(PREDICTION, rate, note=f"{Path(weights).name}; {_describe(peer, precisions)}", passed=_is_fair(precisions))
 
 
 def _timed_batches(
@@ -94,7 +94,7 @@ def _timed_batches(
         if epoch == 0:
             report(FIRST_EPOCH, ends[0], note="its compiler's cache may be warm" if compiled else "")
     rates = [images / (ends[epoch] - ends[epoch - 1]) for epoch in range(UNTIMED_EPOCHS, len(ends))]
-    report(EPOCH, *rates, note=f"{images:,} images; {_describe(peer, precisions)}")
+    report(EPOCH, *rates, note=f"{images:,} images; {_describe(peer, precisions)}", passed=_is_fair(precisions))
 
     batch, moments, repeats = load(), [], updates // 3
     for _ in range(2):  # In the first turn, the loader's workers are still filling their buffer.
@@ -141,6 +141,11 @@ def _precision_of(model: torch.nn.Module) -> str:
     if torch.is_autocast_enabled():
         return f"autocast to {torch.get_autocast_dtype('cuda')}".replace("torch.", "")
     return " and ".join(sorted({str(each.dtype).removeprefix("torch.") for each in model.parameters()}))
+
+
+def _is_fair(precisions: list[str]) -> bool:
+    """A peer that ran in float32 on a GPU would flatter us, so its row is marked as failed."""
+    return not ON_GPU or "float16" in "".join(precisions)
 
 
 def _describe(peer: str, precisions: list[str]) -> str:
