@@ -67,6 +67,12 @@ class Job:
         return self.output
 
 
+def without(command, flag):
+    """A flag that names an input may be given only once."""
+    at = command.index(flag)
+    return [*command[:at], *command[at + 2 :]]
+
+
 def on_hosts(*arguments, each=((), ()), **options):
     """`each` holds a host's own further arguments."""
     cluster = ["--coordinator", f"127.0.0.1:{free_port()}", "--hosts", len(each)]

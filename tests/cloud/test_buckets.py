@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from emulated_bucket import EmulatedBucket
-from jobs import Job, log_of, parse_log
+from jobs import Job, log_of, parse_log, without
 
 from yolo_jax.cli import watchdog
 
@@ -24,7 +24,7 @@ def bucket(tmp_path):
 def test_a_run_is_killed_taken_over_and_used_wholly_in_a_failing_bucket(
     bucket, command, unbroken, shapes, photos, tmp_path
 ):
-    command = [*command, "--data", bucket.put_folder("shapes", shapes), "--out", "gs://bucket/run"]
+    command = [*without(command, "--data"), "--data", bucket.put_folder("shapes", shapes), "--out", "gs://bucket/run"]
     bucket.failing = 0.02
     bucket.job(*command).kill_when(lambda: bucket.get("run/metrics.jsonl"))
 

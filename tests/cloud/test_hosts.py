@@ -3,7 +3,7 @@ import signal
 
 import pytest
 from emulated_bucket import free_port
-from jobs import LONGEST, Job, last_state, log_of, on_hosts, saved_steps
+from jobs import LONGEST, Job, last_state, log_of, on_hosts, saved_steps, without
 from samples import assert_close
 
 from yolo_jax.cli import main
@@ -62,7 +62,9 @@ def test_a_signal_or_a_death_on_one_host_ends_both_and_one_host_goes_on(command,
 )
 def test_hosts_that_differ_all_stop_and_say_why(command, tmp_path, own, message):
     write_tfds({"train": generate_shapes(30, seed=5), "validation": generate_shapes(6, seed=1)}, tmp_path / "other")
-    for job in on_hosts(*command, "--out", "run", each=[(), own.split()], cwd=tmp_path):
+    data = "--data", command[command.index("--data") + 1]
+    each = [data, own.split() if own.startswith("--data") else (*data, *own.split())]
+    for job in on_hosts(*without(command, "--data"), "--out", "run", each=each, cwd=tmp_path):
         assert message in job.ends(1)
 
 

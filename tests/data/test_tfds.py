@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import resource
@@ -147,11 +148,19 @@ def test_more_shards_than_the_limit_on_open_files(tmp_path, monkeypatch):
     monkeypatch.setattr("yolo_jax.data.convert._EXAMPLES_PER_SHARD", 1)
     write_tfds({"train": make_split().only(list(range(5)) * 20)}, tmp_path / "out")
     set_limit, (soft, hard) = resource.setrlimit, resource.getrlimit(resource.RLIMIT_NOFILE)
-    set_limit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 60, hard))
+
+    def leave_room_for_60():
+        gc.collect()  # The shards of a dataset that is gone may still be open.
+        taken = set(map(int, os.listdir("/dev/fd")))
+        set_limit(resource.RLIMIT_NOFILE, ([each for each in range(len(taken) + 61) if each not in taken][60], hard))
+
+    leave_room_for_60()
     try:
         with monkeypatch.context() as patch, pytest.raises(UserError, match=r"too many open files.*ulimit"):
             patch.setattr(resource, "setrlimit", lambda *_: None)  # as if the hard limit were as low
             open_dataset(tmp_path / "out").split("train")
+        set_limit(resource.RLIMIT_NOFILE, (soft, hard))
+        leave_room_for_60()
         assert len(open_dataset(tmp_path / "out").split("train")) == 100
     finally:
         set_limit(resource.RLIMIT_NOFILE, (soft, hard))
